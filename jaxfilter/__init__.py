@@ -20,8 +20,13 @@ from jaxfilter.inference.results import (
 from jaxfilter.inference.sampling import sample_posterior, simulate
 from jaxfilter.inference.steps import initial_belief, predict, update
 from jaxfilter.inference.transforms import MonteCarlo, transform
-from jaxfilter.learning.fitting import Fit, fit
-from jaxfilter.learning.marks import Covariance, Free, Positive
+from jaxfilter.learning.fitting import fit, fit_each, fit_em
+from jaxfilter.learning.loop import Stop
+from jaxfilter.learning.marks import Bounded, Free, Positive, Probability, Simplex
+from jaxfilter.learning.matrix_marks import Covariance, Stable
+from jaxfilter.learning.results import Fit
+from jaxfilter.learning.saving import load, save
+from jaxfilter.learning.survey import Caveat
 from jaxfilter.models.continuous import Continuous
 from jaxfilter.models.kinematics import (
     constant_acceleration,
@@ -36,6 +41,8 @@ from jaxfilter.models.priors import Diffuse, DiffuseBelief, Gaussian, Stationary
 from jaxfilter.models.state_space import StateSpaceModel
 
 __all__ = [
+    "Bounded",
+    "Caveat",
     "ChiSquare",
     "Continuous",
     "Covariance",
@@ -58,11 +65,15 @@ __all__ = [
     "PerStep",
     "Positive",
     "PrecisionWarning",
+    "Probability",
+    "Simplex",
     "Simulation",
     "Smoothed",
+    "Stable",
     "StateSpaceModel",
     "Stationary",
     "Status",
+    "Stop",
     "Transformed",
     "Unscented",
     "UpdateInfo",
@@ -72,8 +83,11 @@ __all__ = [
     "covariance_sequence",
     "filter",
     "fit",
+    "fit_each",
+    "fit_em",
     "forecast",
     "initial_belief",
+    "load",
     "log_likelihood",
     "nees",
     "nis",
@@ -81,6 +95,7 @@ __all__ = [
     "predict",
     "range_bearing",
     "sample_posterior",
+    "save",
     "simulate",
     "smooth",
     "steady_state",

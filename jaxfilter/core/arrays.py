@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
 
@@ -75,6 +76,12 @@ def check_shape(
 def check_level(name: str, level: Any) -> None:
     if not is_traced(level) and not 0 < level < 1:
         raise ValueError(f"{name} must lie between 0 and 1, such as 0.95, but is {level}.")
+
+
+def normal_quantile(level: Any) -> Array:
+    """Half the width of a standard normal's central interval."""
+    check_level("level", level)
+    return -ndtri((1 - level) / 2)
 
 
 def check_count(name: str, count: Any) -> int:

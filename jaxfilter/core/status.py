@@ -40,6 +40,7 @@ class Status(enum.IntFlag):
     TOO_MANY_STEPS = enum.auto()
     DIVERGED = enum.auto()
     COLLAPSED = enum.auto()
+    NO_DATA = enum.auto()
 
 
 class PrecisionWarning(RuntimeWarning):
@@ -102,6 +103,7 @@ _MESSAGES = {
         "No particle could have given an observation, so the results are NaN from there on. "
         "Use more particles, and give the observation noise in every direction."
     ),
+    Status.NO_DATA: "ys holds only missing values, so there is nothing to learn from.",
 }
 _WARNINGS = {
     Status.DIVERGED: DivergenceWarning,
@@ -136,15 +138,18 @@ def spoil(array: Array, status: Int[Array, "..."]) -> Array:
     return array * jnp.where(status == 0, 1, jnp.nan).astype(array.dtype)
 
 
-def reported(result: Result, status: Int[Array, "..."]) -> Result:
-    """Outside transformations, raise for the first fault, or else give the warnings."""
+def reported(result: Result, status: Int[Array, "..."], separately: bool = False) -> Result:
+    """Outside transformations, raise for the first fault, or else give the warnings.
+
+    If the series were treated `separately`, a fault is a warning too, unless all have it.
+    """
     if is_traced((result, status)) or not (codes := np.asarray(status)).any():
         return result
     for bit in sorted((bit for bit in Status if (codes & bit).any()), key=_WARNINGS.__contains__):
         message, affected = _MESSAGES[bit], np.argwhere(codes & bit)
-        if len(affected) < codes.size:
+        if some := len(affected) < codes.size:
             message += f" This affects {len(affected)} series; the first is {affected[0].tolist()}."
-        if bit not in _WARNINGS:
+        if bit not in _WARNINGS and not (separately and some):
             raise ValueError(message)
-        warnings.warn(message, _WARNINGS[bit], stacklevel=3)
+        warnings.warn(message, _WARNINGS.get(bit, RuntimeWarning), stacklevel=3)
     return result

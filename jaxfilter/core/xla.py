@@ -34,6 +34,7 @@ _WIDE_LANES = 32
 _SHARED_LANES = 56
 # A larger buffer comes fresh from the operating system on each call, page by page.
 _MOST_STORED_ENTRIES = 3 << 20
+_MOST_FITS_ON_A_GPU = 4096  # to bound the memory; not measured
 _fillers = itertools.count()
 _COSTLY = set(
     """acos acosh asin asinh atan atan2 atanh cbrt cos cosh div erf erfc exp exp2 expm1 log log1p
@@ -206,6 +207,15 @@ def group_size(series: int, states: int, shared: bool, settles: bool, heavy: boo
         return _WIDE_LANES if wide and heavy else min(series, _LANES)
     # Earlier versions turn a loop over fewer lanes into scalar code.
     return _WIDE_LANES if wide else 1
+
+
+def fits_side_by_side(count: int) -> int:
+    """More lanes share the cost of a turn, but a last slow fit has to pay for all of them."""
+    if jax.default_backend() != "cpu":
+        return min(count, _MOST_FITS_ON_A_GPU)
+    if count >= 64 * _WIDE_LANES:
+        return _WIDE_LANES
+    return _LANES if count >= 16 * _LANES else 1
 
 
 def count_segments(steps: int, entries: int) -> int:

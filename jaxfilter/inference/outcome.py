@@ -38,7 +38,7 @@ def load(model: StateSpaceModel, data: Data, rule: Rule, future: int = 0) -> Pro
 
 
 def solve(problem: Problem, names: Sequence[str], keep_last: int | None = None) -> dict[str, Array]:
-    """The named outputs, the log-likelihood and the status, in the shape of the batch."""
+    """The named outputs, log-likelihood, coarseness and status, in the shape of the batch."""
     system, status, batch = problem
     rows = system.rows
     outputs = sweep(system, [*names, "log_likelihood", "coarseness", "stalled"], keep_last)
@@ -57,7 +57,7 @@ def solve(problem: Problem, names: Sequence[str], keep_last: int | None = None) 
     if "expected" in names and rows.functions:
         failed |= jnp.isnan(outputs["expected"]).any((1, 2))
     status |= flag(Status.INFINITE_DATA, infinite)
-    trouble = explain(not rows.functions, failed, outputs.pop("stalled"), outputs.pop("coarseness"))
+    trouble = explain(not rows.functions, failed, outputs.pop("stalled"), outputs["coarseness"])
     outputs["status"] = add_trouble(status, trouble)
     return {name: x.reshape((*batch, *x.shape[1:])) for name, x in outputs.items()}
 

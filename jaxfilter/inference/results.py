@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxfilter.core.arrays import check_level
+from jaxfilter.core.arrays import normal_quantile
 from jaxfilter.core.rounding import root
 
 
@@ -25,8 +24,7 @@ class Moments(eqx.Module):
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of each component's central interval."""
-        check_level("level", level)
-        half_width = -ndtri(jnp.asarray((1 - level) / 2, self.mean.dtype)) * self.std
+        half_width = normal_quantile(level).astype(self.mean.dtype) * self.std
         return self.mean - half_width, self.mean + half_width
 
 

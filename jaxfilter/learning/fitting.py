@@ -1,64 +1,36 @@
-"""Maximum likelihood by gradient."""
+"""Learn the marked values: by gradient, for each series separately, or by EM."""
 
-from collections.abc import Callable
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxfilter.core.arrays import check_count, dotted
+from jaxfilter.core.arrays import as_float_array, check_count, check_shape, is_traced
 from jaxfilter.core.status import reported
 from jaxfilter.inference.data import Data, read_data
-from jaxfilter.inference.filtering import checked_log_likelihood
-from jaxfilter.inference.methods import Method, Rule, read_rule
-from jaxfilter.learning.descent import minimise
-from jaxfilter.learning.marks import marks_in, values_at
+from jaxfilter.inference.methods import Method, read_rule
+from jaxfilter.learning.coordinates import marks_in, replace_marks
+from jaxfilter.learning.descents import Optimiser, QuasiNewton
+from jaxfilter.learning.em import EM_STEPS, ExpectationMaximisation, check_m_step
+from jaxfilter.learning.jobs import Algorithm, Fits
+from jaxfilter.learning.loop import iterate
+from jaxfilter.learning.minibatches import Minibatches
+from jaxfilter.learning.objective import Objective
+from jaxfilter.learning.results import Fit
+from jaxfilter.learning.search import Search
+from jaxfilter.learning.starts import key_or_default, read_starts
+from jaxfilter.models.functions import as_function
 from jaxfilter.models.parameters import is_marked
 from jaxfilter.models.state_space import StateSpaceModel
 
-
-class Fit(eqx.Module):
-    """The result of a fit.
-
-    Attributes:
-        model: With plain arrays in place of the marks.
-        params: What was passed to `fit`, likewise. Without `build`, it is the model.
-        log_likelihood: Summed over all series.
-        converged: Whether the fit stopped at a maximum, rather than on a plateau, at
-            `max_steps` or after a failure.
-        steps: How many the optimiser took.
-        status: Of each series under the fitted model.
-        learned: The paths of the marks in `params`.
-    """
-
-    model: StateSpaceModel
-    params: PyTree
-    log_likelihood: Float[Array, ""]
-    converged: Bool[Array, ""]
-    steps: Int[Array, ""]
-    status: Int[Array, "*batch"]
-    learned: tuple[str, ...] = eqx.field(static=True)
-
-    def summary(self) -> str:
-        """The outcome and the learned values, as text."""
-        rows = {
-            "converged": self.converged,
-            "steps": self.steps,
-            "log-likelihood": self.log_likelihood,
-        }
-        values = {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(self.params)}
-        rows |= {name: values[name] for name in self.learned}
-        width = max(map(len, rows)) + 2
-        formatter: Any = {"float_kind": "{:.7g}".format}
-        return "\n".join(
-            name.ljust(width)
-            + np.array2string(np.asarray(value), prefix=" " * width, formatter=formatter)
-            for name, value in rows.items()
-        )
+Build = Callable[[PyTree], StateSpaceModel]
 
 
 def fit(
@@ -68,68 +40,194 @@ def fit(
     times: Any = None,
     method: Method | None = None,
     *,
-    build: Callable[[PyTree], StateSpaceModel] | None = None,
+    build: Build | None = None,
+    log_prior: Callable[[PyTree], Array] | None = None,
     optimizer: optax.GradientTransformation | None = None,
+    batch_size: int | None = None,
+    starts: int | Sequence[PyTree] = 1,
+    key: PRNGKeyArray | None = None,
     max_steps: int = 1000,
     tol: float = 1e-8,
+    progress: bool = True,
 ) -> Fit:
     """Maximise the log-likelihood of `ys` over the marked values. Nothing else changes.
 
     Args:
-        model: A model with `Free`, `Positive` or `Covariance` marks; with `build`, any
-            pytree with marks.
+        model: A model with marks, such as `Free` or `Covariance`; with `build`, any pytree
+            with marks.
         ys: As for `filter`. Several series share the one model.
         inputs: As for `filter`, and so are `times` and `method`.
         build: Makes a model from that pytree, for tied or structured parameters.
+        log_prior: A function of that pytree, to be added for a MAP estimate.
         optimizer: Any optax optimiser. The default is L-BFGS.
-        max_steps: The most steps that it may take.
+        batch_size: How many series each step of `optimizer` sees, if not all.
+        starts: How many searches to run, the others from random values around the marked
+            ones. Or a list of further starts, each like `model`. The best one is returned.
+        key: For random starts and minibatches. The default is the same every time.
+        max_steps: The most steps that a search may take.
         tol: The gain in log-likelihood below which a step counts as no progress.
+        progress: Whether an eager fit that runs for long shows a bar.
 
     Example:
         >>> import jaxfilter as jf
         >>> sensor = jf.Linear(1, jf.Positive(1))
         >>> constant = jf.StateSpaceModel(jf.Diffuse(1), jf.Linear(1, 0), sensor)
         >>> fit = jf.fit(constant, [2, 4, 9])
-        >>> print(fit.converged, f"{fit.model.observation.cov:.2f}")
-        True 13.00
+        >>> print(f"{fit.model.observation.cov:.2f} ± {fit.standard_errors.observation.cov:.0f}")
+        13.00 ± 13
     """
-    if not marks_in(model):
-        raise ValueError(
-            "Nothing is marked to be learned. Wrap values in Free, Positive or Covariance."
+    objective = _objective(model, read_data(ys, inputs, times), method, build, log_prior)
+    algorithm: Algorithm = _search(optimizer, max_steps, tol)
+    if batch_size is not None:
+        algorithm = _minibatches(objective.data, optimizer, batch_size, key, max_steps)
+    result = _run(objective, algorithm, starts, key, progress, separately=False)
+    return reported(result, result.status)
+
+
+def fit_each(
+    model: PyTree,
+    ys: Any,
+    inputs: Any = None,
+    times: Any = None,
+    method: Method | None = None,
+    *,
+    build: Build | None = None,
+    log_prior: Callable[[PyTree], Array] | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    starts: int | Sequence[PyTree] = 1,
+    key: PRNGKeyArray | None = None,
+    max_steps: int = 1000,
+    tol: float = 1e-8,
+    progress: bool = True,
+) -> Fit:
+    """A separate `fit` for each series. One that fails gives a warning, and spoils no other.
+
+    `ys` is [..., steps, sensors], or [series, steps] for one sensor. Every array in the
+    result has the leading axes, so `jax.vmap(jf.smooth)(fits.model, ys)` applies each model
+    to its series.
+
+    Example:
+        >>> import jaxfilter as jf
+        >>> sensor = jf.Linear(1, jf.Positive(1))
+        >>> constant = jf.StateSpaceModel(jf.Diffuse(1), jf.Linear(1, 0), sensor)
+        >>> fits = jf.fit_each(constant, [[2, 4, 9], [1, 2, 3]])
+        >>> print(*map("{:.2f}".format, fits.model.observation.cov))
+        13.00 1.00
+    """
+    data = read_data(ys, inputs, times)
+    reason = ". For one series, use fit"
+    if data.ys.ndim < 3:
+        check_shape(
+            "ys", data.ys.shape, ("series", "steps"), reason=f" or have a sensor axis{reason}"
         )
-    max_steps = check_count("max_steps", max_steps)
-    data, rule = read_data(ys, inputs, times), read_rule(method)
-    params, total, converged, steps, status = _fit(
-        model, data, rule, build, optimizer, max_steps, tol
-    )
-    nodes = jax.tree.leaves_with_path(model, is_leaf=is_marked)
-    learned = tuple(dotted(path) for path, node in nodes if is_marked(node))
-    # Built out here, since a function that closes over the parameters cannot leave a jit.
-    fitted = params if build is None else build(params)
-    return reported(Fit(fitted, params, total, converged, steps, status, learned), status)
+        if data.inputs is not None and data.inputs.shape == data.ys.shape:
+            data = data._replace(inputs=data.inputs[..., None])
+        data = data._replace(ys=data.ys[..., None])
+    objective = _objective(model, data, method, build, log_prior)
+    algorithm = _search(optimizer, max_steps, tol)
+    result = _run(objective, algorithm, starts, key, progress, separately=True)
+    return reported(result, result.status, separately=True)
 
 
-@eqx.filter_jit
-def _fit(
-    marked: PyTree,
-    data: Data,
-    rule: Rule,
-    build: Callable[[PyTree], StateSpaceModel] | None,
-    optimizer: optax.GradientTransformation | None,
-    max_steps: int,
-    tol: float,
-) -> tuple[PyTree, Array, Array, Array, Array]:
-    """The fields of `Fit` from `params` to `status`."""
+def fit_em(
+    model: StateSpaceModel,
+    ys: Any,
+    inputs: Any = None,
+    *,
+    starts: int | Sequence[PyTree] = 1,
+    key: PRNGKeyArray | None = None,
+    max_steps: int = 1000,
+    tol: float = 1e-6,
+    progress: bool = True,
+) -> Fit:
+    """Maximise the log-likelihood of a linear model by EM. The arguments are `fit`'s.
 
-    def score(params: PyTree) -> tuple[Array, Array]:
-        return checked_log_likelihood(params if build is None else build(params), data, rule)
+    Matrices, offsets, controls and the prior's mean may be marked `Free`, and covariances
+    `Covariance` or `Positive`. EM crawls near a maximum and near a zero variance, so after
+    50 steps `fit`'s search finishes the job. With `tol=0`, every step is an EM step.
 
-    def loss(coordinates: Array) -> Float[Array, ""]:
-        return -score(values_at(marked, coordinates))[0].sum()
+    Example:
+        >>> import jaxfilter as jf
+        >>> sensor = jf.Linear(1, jf.Positive(1))
+        >>> constant = jf.StateSpaceModel(jf.Diffuse(1), jf.Linear(1, 0), sensor)
+        >>> print(f"{jf.fit_em(constant, [2, 4, 9]).model.observation.cov:.0f}")
+        13
+    """
+    check_m_step(model)
+    objective = _objective(model, read_data(ys, inputs, None), None, None, None)
+    limits = _read_limits(tol, max_steps)
+    balances = max_steps > EM_STEPS and (is_traced(tol) or tol > 0)
+    algorithm = Search(ExpectationMaximisation(), *limits, balances=bool(balances))
+    result = _run(objective, algorithm, starts, key, progress, separately=False)
+    return reported(result, result.status)
 
-    count = sum(mark.count() for mark in marks_in(marked))
-    dtype = jax.eval_shape(loss, jnp.zeros(count)).dtype
-    best = minimise(loss, jnp.zeros(count, dtype), optimizer, max_steps, tol)
-    params = values_at(marked, best.point.position)
-    likelihoods, status = score(params)
-    return params, likelihoods.sum(), best.converged, best.steps, status
+
+def _objective(
+    marked: PyTree, data: Data, method: Method | None, build: Any, log_prior: Any
+) -> Objective:
+    if not sum(len(mark.strides()) for mark in marks_in(marked)):
+        raise ValueError(
+            "Nothing is marked to be learned. Wrap values in a mark, such as Free, Positive or "
+            "Covariance."
+        )
+    if not data.ys.size:
+        raise ValueError(f"ys has no rows: its shape is {data.ys.shape}.")
+    if build is None and not isinstance(marked, StateSpaceModel):
+        raise TypeError(
+            f"model is a {type(marked).__name__}, so the fit needs build= to make a "
+            "StateSpaceModel of it."
+        )
+    build = None if build is None else as_function(build, "build")
+    log_prior = None if log_prior is None else as_function(log_prior, "log_prior")
+    return Objective(marked, data, read_rule(method), build, log_prior)
+
+
+def _search(optimizer: Any, max_steps: int, tol: float) -> Search:
+    if optimizer is None:
+        return Search(QuasiNewton(), *_read_limits(tol, max_steps), balances=True, gauges=True)
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"optimizer must be from optax, as optax.adam(0.1) is, not {optimizer!r}.")
+    return Search(Optimiser(optimizer), *_read_limits(tol, max_steps))
+
+
+def _read_limits(tol: float, max_steps: int) -> tuple[Array, int]:
+    if not is_traced(tol) and not 0 <= tol < math.inf:
+        raise ValueError(f"tol must be zero or a small positive number, but is {tol}.")
+    return as_float_array(tol, "tol"), check_count("max_steps", max_steps)
+
+
+def _minibatches(data: Data, optimizer: Any, size: int, key: Any, max_steps: int) -> Minibatches:
+    if optimizer is None:
+        raise ValueError("batch_size needs an optimizer for noisy gradients, such as optax.adam.")
+    if data.ys.ndim < 3 or check_count("batch_size", size) > math.prod(data.ys.shape[:-2]):
+        raise ValueError(
+            f"batch_size is {size}, but ys has shape {data.ys.shape}. It must be [series, steps, "
+            "sensors], with at least that many series."
+        )
+    return Minibatches(Optimiser(optimizer), key_or_default(key), int(size), max_steps)
+
+
+def _run(
+    objective: Objective,
+    algorithm: Algorithm,
+    starts: int | Sequence[PyTree],
+    key: PRNGKeyArray | None,
+    progress: bool,
+    separately: bool,
+) -> Fit:
+    marked = objective.marked
+    marks, positions = read_starts(marked, objective.data.ys, starts, key)
+    objective = dataclasses.replace(objective, marked=replace_marks(marked, marks))
+    jobs = Fits(objective, positions, algorithm, separately)
+    result = jobs.conclude(*iterate(jobs, progress))
+    # What is not learned stays out of the compiled code, and so keeps its type and its bits.
+    others = jax.tree.map(partial(_repeat, batch=jobs.batch), marked, is_leaf=is_marked)
+    result = dataclasses.replace(result, marked=replace_marks(others, result.marked))
+    # A function that closes over the parameters could not leave a jit either.
+    return result if objective.build is None else result.rebuilt(objective.build)
+
+
+def _repeat(node: Any, batch: tuple[int, ...]) -> Any:
+    if not batch or not (eqx.is_array(node) or isinstance(node, float)):
+        return node
+    return jnp.broadcast_to(node, (*batch, *jnp.shape(node)))

@@ -1,107 +1,253 @@
 """Marks, which say what a fit may change and within what range.
 
-Each maps unconstrained coordinates to a value, and zero to its starting value.
+Each maps unconstrained coordinates to a value. Those here treat an array entry by entry.
 """
 
 import abc
-from typing import Any
+import math
+from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxfilter.core.arrays import as_float_array, check_shape, is_traced
-from jaxfilter.core.covariance import factor_matrix
-from jaxfilter.models.parameters import Marked, is_marked
+from jaxfilter.models.parameters import Marked
+
+# How far a logarithm and an angle may move in one step.
+LOG_STRIDE, ANGLE_STRIDE = 4.0, 0.5
 
 
 class Mark(Marked):
+    """An array to be learned, but for the entries whose flat indices are in `fixed`."""
+
     value: Float[Array, "..."]
+    fixed: tuple[int, ...] = eqx.field(static=True)
+    stride: ClassVar[float] = LOG_STRIDE
 
-    def __init__(self, value: Any) -> None:
-        self.value = as_float_array(value, f"The value in {type(self).__name__}")
+    def __init__(self, value: Any, *, fixed: Any = None) -> None:
+        name = type(self).__name__
+        self.value = as_float_array(value, f"The value in {name}")
+        self.fixed = () if fixed is None else _read_mask(fixed, self.value.shape, name)
 
-    def count(self) -> int:
-        """The number of coordinates."""
-        return self.value.size
+    @property
+    def held(self) -> Bool[np.ndarray, "..."]:
+        return np.isin(np.arange(self.value.size), self.fixed).reshape(self.value.shape)
 
-    @abc.abstractmethod
+    def strides(self) -> Float[np.ndarray, " count"]:
+        """The longest sensible step in each coordinate. Infinite for one that has units."""
+        return np.full(len(self._cells()), self.stride)
+
+    def limits(self) -> tuple[Any, Any]:
+        """The range of each entry, whatever the others are."""
+        return -math.inf, math.inf
+
+    def locate(self, value: Array) -> Float[Array, " count"]:
+        """The coordinates of a value."""
+        cells, grid = self._cells(), self._to_grid(value).ravel()
+        return grid if np.array_equal(cells, np.arange(grid.size)) else grid[cells]
+
     def at(self, coordinates: Float[Array, " count"]) -> Float[Array, "..."]:
         """The value at these coordinates."""
+        cells, sources = self._cells(), np.zeros(self.value.size, int)
+        if not np.array_equal(cells, np.arange(len(sources))):
+            sources[cells] = 1 + np.arange(len(cells))
+            coordinates = jnp.pad(coordinates, (1, 0))[sources]
+        value = self._from_grid(coordinates.reshape(self.value.shape))
+        return jnp.where(self.held, self.value, value) if self.fixed else value
+
+    def on_edge(self, coordinates: Array, errors: Array, flagged: Array) -> Bool[Array, " count"]:
+        """The coordinates at an end of the range: those `flagged`, and any the mark knows of."""
+        return flagged
+
+    def _cells(self) -> Int[np.ndarray, " count"]:
+        """Where the coordinates lie in a grid of the value's shape, which is 0 elsewhere."""
+        return np.flatnonzero(~self.held)
+
+    @abc.abstractmethod
+    def _to_grid(self, value: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _from_grid(self, grid: Array) -> Array: ...
+
+    def _check_inside(self, wording: str, advice: str = "") -> None:
+        if is_traced(self):
+            return
+        value, (low, high) = np.asarray(self.value), map(np.asarray, self.limits())
+        if not ((low < value) & (value < high) | self.held).all():
+            raise ValueError(
+                f"Every entry in {type(self).__name__} must start {wording}, unless it is fixed, "
+                f"but it holds {value}.{advice}"
+            )
 
 
-class Free(Mark):
-    """Learn an array whose entries may be any real numbers."""
+class _MarksModules(type(eqx.Module)):  # type: ignore[misc]
+    def __call__(cls, value: Any, **options: Any) -> Any:
+        if isinstance(value, list | tuple) or jax.tree_util.all_leaves([value]):
+            return super().__call__(value, **options)
+        if options or not any(map(eqx.is_inexact_array, jax.tree.leaves(value))):
+            raise ValueError(
+                "Free marks every floating-point array in a module, so it takes no options, and "
+                f"needs at least one such array. It was given a {type(value).__name__}."
+            )
 
-    def at(self, coordinates: Float[Array, " count"]) -> Float[Array, "..."]:
-        return self.value + coordinates.reshape(self.value.shape)
+        def mark(node: Any) -> Any:
+            return cls(node) if eqx.is_inexact_array(node) else node
+
+        return jax.tree.map(mark, value, is_leaf=lambda node: isinstance(node, Marked))
+
+
+class Free(Mark, metaclass=_MarksModules):
+    """Learn an array whose entries may be any real numbers.
+
+    Given a module or another pytree, it returns that with each floating-point array marked.
+
+    Args:
+        value: Where the fit starts.
+        fixed: True for each entry that keeps its value. Every mark takes this.
+
+    Example:
+        >>> import jaxfilter as jf
+        >>> companion = jf.Free([[0.5, 0], [1, 0]], fixed=[[False, False], [True, True]])
+    """
+
+    stride: ClassVar[float] = math.inf
+
+    def _to_grid(self, value: Array) -> Array:
+        return value
+
+    def _from_grid(self, grid: Array) -> Array:
+        return grid
 
 
 class Positive(Mark):
     """Learn an array whose entries stay positive, such as a variance or a diagonal."""
 
     def __check_init__(self) -> None:
-        if not is_traced(self.value) and not (np.asarray(self.value) > 0).all():
-            raise ValueError(
-                f"Every entry in Positive must start above zero, but it holds {self.value}. "
-                "Give a diagonal covariance as a vector, or mark a full one with Covariance."
-            )
+        advice = " Give a diagonal covariance as a vector, or mark a full one with Covariance."
+        self._check_inside("above zero", advice)
 
-    def at(self, coordinates: Float[Array, " count"]) -> Float[Array, "..."]:
-        return self.value * jnp.exp(coordinates.reshape(self.value.shape))
+    def limits(self) -> tuple[Any, Any]:
+        return 0.0, math.inf
+
+    def _to_grid(self, value: Array) -> Array:
+        return jnp.log(value / self.value)
+
+    def _from_grid(self, grid: Array) -> Array:
+        return grown(self.value, grid)
 
 
-class Covariance(Mark):
-    """Learn a positive-definite matrix. A vector or a number stays a diagonal."""
+class Bounded(Mark):
+    """Learn an array whose entries stay between `low` and `high`, of which one may be infinite.
+
+    Example:
+        >>> import jaxfilter as jf
+        >>> damping = jf.Bounded(0.9, 0.8, 0.98)
+    """
+
+    low: Float[Array, "..."]
+    high: Float[Array, "..."]
+
+    def __init__(self, value: Any, low: Any, high: Any, *, fixed: Any = None) -> None:
+        super().__init__(value, fixed=fixed)
+        self.low, self.high = self._read_limit(low, "low"), self._read_limit(high, "high")
 
     def __check_init__(self) -> None:
-        shape = self.value.shape
-        check_shape("The value in Covariance", shape, shape[:1] * 2, ("size",), ())
-        if is_traced(self.value):
-            return
-        with jax.ensure_compile_time_eval():
-            sound = _is_positive_definite(self.value)
-        if not sound:
-            raise ValueError(
-                "The value in Covariance must start symmetric and positive definite. To learn "
-                "singular noise, mark the covariance behind a driving matrix."
-            )
+        self._check_inside("strictly between its limits")
+        if not is_traced(self) and (np.isinf(np.array(self.limits())).all(0) & ~self.held).any():
+            raise ValueError("Bounded needs a finite limit for each entry. Without one, use Free.")
 
-    def count(self) -> int:
-        shape = self.value.shape
-        return shape[0] * (shape[0] + 1) // 2 if len(shape) == 2 else self.value.size
+    def limits(self) -> tuple[Any, Any]:
+        return self.low, self.high
 
-    def at(self, coordinates: Float[Array, " count"]) -> Float[Array, "..."]:
-        if self.value.ndim < 2:
-            return self.value * jnp.exp(coordinates.reshape(self.value.shape))
-        # Each row of a Cholesky factor is a direction times a log scale, so that neither
-        # depends on units, and the correlations can move at any scale.
-        size = len(self.value)
-        lower = jnp.linalg.cholesky(self.value)
-        scales = jnp.diagonal(lower)
-        moves = jnp.zeros_like(lower).at[np.tril_indices(size, -1)].set(coordinates[size:])
-        rows = (lower + moves * scales[:, None]) * jnp.exp(coordinates[:size, None] / 2)
-        return (rows[:, None] * rows).sum(-1)
+    def _read_limit(self, limit: Any, name: str) -> Array:
+        array = as_float_array(limit, name)
+        check_shape(f"{name} in Bounded", array.shape, *dict.fromkeys([self.value.shape, ()]))
+        return jnp.full_like(self.value, array)
+
+    def _to_grid(self, value: Array) -> Array:
+        return _log_odds(value, *self.limits()) - _log_odds(self.value, *self.limits())
+
+    def _from_grid(self, grid: Array) -> Array:
+        return shift_odds(self.value, *self.limits(), grid)
 
 
-def _is_positive_definite(cov: Array) -> bool:
-    if cov.ndim < 2:
-        return bool((cov > 0).all())
-    noise, defects = jax.jit(factor_matrix)(cov)
-    return bool((noise.weights > 0).all() and not any(defects))
+class Probability(Bounded):
+    """Learn an array whose entries each stay between 0 and 1. See also `Simplex`."""
+
+    def __init__(self, value: Any, *, fixed: Any = None) -> None:
+        super().__init__(value, 0, 1, fixed=fixed)
 
 
-def marks_in(tree: PyTree) -> list[Mark]:
-    return [node for node in jax.tree.leaves(tree, is_leaf=is_marked) if is_marked(node)]
+class Simplex(Mark):
+    """Learn probabilities that sum to one along the last axis."""
+
+    def __check_init__(self) -> None:
+        self._check_inside("between 0 and 1")
+        if not self.value.ndim or not (
+            is_traced(self) or np.allclose(np.asarray(self.value).sum(-1), 1)
+        ):
+            raise ValueError(f"Each row in Simplex must sum to one, but it holds {self.value}.")
+
+    def limits(self) -> tuple[Any, Any]:
+        return 0.0, 1.0
+
+    def _pivots(self) -> Bool[np.ndarray, "..."]:
+        """The first entry in each row that is not fixed, which the others are relative to."""
+        return ~self.held & ((~self.held).cumsum(-1) == 1)
+
+    def _cells(self) -> Int[np.ndarray, " count"]:
+        return np.flatnonzero(~self.held & ~self._pivots())
+
+    def _to_grid(self, value: Array) -> Array:
+        logs = jnp.log(value / self.value)
+        return logs - jnp.where(self._pivots(), logs, 0).sum(-1, keepdims=True)
+
+    def _from_grid(self, grid: Array) -> Array:
+        free = jnp.where(self.held, 0, self.value)
+        shares = jax.nn.softmax(jnp.log(jnp.where(self.held, 1, free)) + grid, where=~self.held)
+        return free.sum(-1, keepdims=True) * shares
 
 
-def values_at(tree: PyTree, coordinates: Float[Array, " count"]) -> PyTree:
-    """`tree` with each mark replaced by its value at its share of the coordinates."""
-    ends = np.cumsum([mark.count() for mark in marks_in(tree)])
-    shares = iter(jnp.split(coordinates, ends[:-1]))
+def grown(start: Array, logs: Array) -> Array:
+    """NaN in place of a number that has underflowed, so that no fit can end on a zero."""
+    value = start * jnp.exp(logs)
+    return jnp.where((value < jnp.finfo(value.dtype).tiny) & (start > 0), jnp.nan, value)
 
-    def replace(node: Any) -> Any:
-        return node.at(next(shares)) if is_marked(node) else node
 
-    return jax.tree.map(replace, tree, is_leaf=is_marked)
+def room(value: Array, low: Any, high: Any) -> tuple[Array, Array]:
+    """The distances to the limits, with 1 for a limit that is infinite."""
+    return jnp.where(jnp.isinf(low), 1, value - low), jnp.where(jnp.isinf(high), 1, high - value)
+
+
+def shift_odds(value: Array, low: Any, high: Any, shift: Array) -> Array:
+    """Add `shift` to the logarithm of the ratio of the distances to the limits."""
+    below, above = room(value, low, high)
+    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
+    low, high = jnp.where(has_low, low, 0), jnp.where(has_high, high, 0)
+    odds = jnp.log(below / above) + shift
+    # Measured from the nearer limit, where the digits are.
+    from_low = has_low & (~has_high | (odds < 0))
+    sign = jnp.where(from_low, 1, -1)
+    distance = jnp.where(
+        has_low & has_high,
+        (high - low) * jax.nn.sigmoid(sign * odds),
+        jnp.where(from_low, below, above) * jnp.exp(sign * jnp.where(has_low & has_high, 0, shift)),
+    )
+    return jnp.where(from_low, low, high) + sign * distance
+
+
+def _log_odds(value: Array, low: Array, high: Array) -> Array:
+    below, above = room(value, low, high)
+    return jnp.log(below / above)
+
+
+def _read_mask(fixed: Any, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
+    if is_traced(fixed) or (mask := np.asarray(fixed)).dtype != bool:
+        raise ValueError(
+            f"fixed in {name} must hold True or False for each entry, and be known before jit."
+        )
+    check_shape(f"fixed in {name}", mask.shape, *dict.fromkeys([shape, ()]))
+    return tuple(np.flatnonzero(np.broadcast_to(mask, shape)).tolist())

@@ -11,7 +11,11 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+import equinox as eqx
+import jax
 import numpy as np
+
+from jaxfilter.core.arrays import is_traced
 
 
 class _Identity:
@@ -42,6 +46,27 @@ def captures(function: Any) -> tuple:
     return tuple(_contents(function, function.__globals__, set()))
 
 
+def closed_over(function: Any, seen: frozenset[int] = frozenset()) -> Iterator:
+    """The known numbers and arrays that a function holds in its closure or its arguments."""
+    if isinstance(function, functools.partial):
+        held = [function.func, function.args, function.keywords]
+    elif isinstance(function, FunctionType):
+        held = [function.__defaults__, *_cells(function)]
+    else:
+        return
+    for leaf in jax.tree.leaves(held):
+        if isinstance(leaf, float) or (eqx.is_inexact_array(leaf) and not is_traced(leaf)):
+            yield leaf
+        elif id(leaf) not in seen:
+            yield from closed_over(leaf, seen | {id(function)})
+
+
+def _cells(function: FunctionType) -> Iterator:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+            yield cell.cell_contents
+
+
 def _contents(value: Any, module: dict, seen: set[int]) -> Iterator:
     if isinstance(value, int | float | str | np.generic):
         yield repr(value)
@@ -61,11 +86,8 @@ def _parts(value: Any, module: dict) -> list:
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, FunctionType) and value.__globals__ is module:
-        parts = [value.__code__, value.__defaults__, *map(module.get, _globals(value.__code__))]
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-                parts.append(cell.cell_contents)
-        return parts
+        named = map(module.get, _globals(value.__code__))
+        return [value.__code__, value.__defaults__, *named, *_cells(value)]
     is_record = type(value).__module__ in (module.get("__name__"), "types", "argparse")
     return [type(value), *getattr(value, "__dict__", {}).values()] if is_record else []
 

@@ -154,3 +154,7 @@ class _EachSite(eqx.Module):
         if self.site.ndim == 2:
             return jnp.kron(jnp.eye(self.count, dtype=self.site.dtype), self.site)
         return jnp.tile(jnp.broadcast_to(self.site, 2), self.count)
+
+
+# Files name these, so that a ready-made model loads with no help.
+PIECES = _turning, _Arc, _TurnNoise, _RangeBearing, _EachSite

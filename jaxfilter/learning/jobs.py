@@ -1,0 +1,103 @@
+"""The jobs of a fit: one for each start, and for each series if those are fitted separately."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxfilter.core import xla
+from jaxfilter.learning.coordinates import Position, with_values
+from jaxfilter.learning.loop import Report, Stop
+from jaxfilter.learning.objective import Objective
+from jaxfilter.learning.results import Fit
+from jaxfilter.learning.series import Series
+from jaxfilter.learning.uncertainty import standard_errors
+
+# A start that converged wins against one that is higher by less than this, in nats.
+_TIE = 1e-3
+
+
+class Algorithm(Protocol):
+    @property
+    def max_steps(self) -> int: ...
+
+    def begin(self, objective: Objective, start: Position) -> Any: ...
+    def step(self, objective: Objective, state: Any) -> Any: ...
+    def report(self, state: Any) -> Report: ...
+
+
+class Fits(eqx.Module):
+    objective: Objective
+    starts: Float[Array, "starts count"]
+    algorithm: Algorithm
+    separately: bool = eqx.field(static=True)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.objective.data.ys.shape[:-2] if self.separately else ()
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.batch) * len(self.starts)
+
+    @property
+    def width(self) -> int:
+        return xla.fits_side_by_side(self.count) if self.separately else 1
+
+    @property
+    def max_steps(self) -> int:
+        return self.algorithm.max_steps
+
+    def begin(self, job: Int[Array, ""]) -> Any:
+        return self.algorithm.begin(self._objective(job), self.starts[job % len(self.starts)])
+
+    def step(self, job: Int[Array, ""], state: Any) -> Any:
+        return self.algorithm.step(self._objective(job), state)
+
+    def report(self, state: Any) -> Report:
+        return self.algorithm.report(state)
+
+    @eqx.filter_jit
+    def conclude(self, reports: Report, history: Float[Array, "count steps"]) -> Fit:
+        """From the best start of each series, with only the list of marks as `marked`."""
+        coordinates, ys = self.objective.coordinates, self.objective.data.ys
+
+        def best(reports: Report, history: Array, observations: Array) -> Fit:
+            merit = _TIE * (reports.stop == Stop.CONVERGED) - reports.result.loss
+            winner = jnp.argmax(jnp.where(jnp.isnan(merit), -jnp.inf, merit))
+            (stop, steps, _, found), history = jax.tree.map(lambda x: x[winner], (reports, history))
+            values = coordinates.values_at(found.position)
+            errors, caveats = standard_errors(coordinates, found, stop == Stop.CONVERGED)
+            return Fit(
+                marked=with_values(coordinates.marks, values),
+                log_likelihood=found.log_likelihood,
+                stop=stop,
+                steps=steps,
+                status=found.status,
+                observations=observations,
+                parameter_count=len(found.position),
+                _built=None,
+                _errors=errors,
+                _caveats=caveats,
+                _history=history,
+            )
+
+        observed = ~jnp.isnan(ys).all(-1) if ys.ndim > 1 else ~jnp.isnan(ys)
+        observations = observed.reshape(*self.batch, -1).sum(-1, dtype=jnp.int32)
+        each: Callable = best
+        for _ in self.batch:
+            each = jax.vmap(each)
+        shape = *self.batch, len(self.starts)
+        grouped = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), (reports, history))
+        return each(*grouped, observations)
+
+    def _objective(self, job: Int[Array, ""]) -> Objective:
+        if not self.separately:
+            return self.objective
+        data = Series(self.objective.data).pick(job // len(self.starts))
+        return dataclasses.replace(self.objective, data=data)

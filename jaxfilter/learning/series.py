@@ -1,0 +1,36 @@
+"""Pick single series, or minibatches, out of a batch of data."""
+
+import math
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Int
+
+from jaxfilter.core.arrays import check_shape
+from jaxfilter.inference.data import Data
+
+
+class Series(eqx.Module):
+    """The arrays that have a row for each series, along one axis, and those that are shared."""
+
+    own: Data
+    shared: Data
+    batch: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, data: Data) -> None:
+        *batch, steps, _ = data.ys.shape
+        self.batch, (_, inputs, clock) = tuple(batch), data
+        own_inputs = inputs is not None and inputs.ndim > 2
+        own_times = clock is not None and clock.gaps.ndim > 1
+        if inputs is not None and own_inputs:
+            check_shape("inputs", inputs.shape, (*batch, steps, "inputs"), (steps, "inputs"))
+        if clock is not None and own_times:
+            check_shape("times", clock.gaps.shape, (*batch, steps), (steps,))
+        own, self.shared = eqx.partition(data, Data._make([True, own_inputs, own_times]))
+        self.own = jax.tree.map(lambda x: x.reshape(len(self), *x.shape[len(batch) :]), own)
+
+    def __len__(self) -> int:
+        return math.prod(self.batch)
+
+    def pick(self, index: Int[Array, "..."]) -> Data:
+        return eqx.combine(jax.tree.map(lambda x: x[index], self.own), self.shared)

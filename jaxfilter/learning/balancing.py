@@ -37,8 +37,8 @@ class Balance(NamedTuple):
         return (abs(self.move) < _FINEST_MOVE).all() | (self.trials >= _MOST_TRIALS)
 
 
-def begin(objective: Objective, first: Point) -> Balance:
-    """The log coordinates that reach a covariance, and matter, are to move."""
+def find_noises(objective: Objective, position: Position) -> Bool[Array, " count"]:
+    """The log coordinates that reach a covariance."""
 
     def noise(position: Position) -> Float[Array, ""]:
         model = objective.model(objective.coordinates.values_at(position))
@@ -51,8 +51,11 @@ def begin(objective: Objective, first: Point) -> Balance:
             position.dtype,
         )
 
-    chosen = (objective.coordinates.strides == LOG_STRIDE) & (first.gradient != 0)
-    chosen &= jax.grad(noise)(first.position) != 0
+    return (objective.coordinates.strides == LOG_STRIDE) & (jax.grad(noise)(position) != 0)
+
+
+def begin(objective: Objective, first: Point, noises: Bool[Array, " count"]) -> Balance:
+    chosen = noises & (first.gradient != 0)
     target = _SHARE_OF_VALUES * (~jnp.isnan(objective.data.ys)).sum() / jnp.maximum(chosen.sum(), 1)
     target = jnp.maximum(target, _LEAST_SLOPE).astype(first.loss.dtype)
     move = chosen * jnp.where(first.gradient < target, 1, -1).astype(target.dtype)

@@ -50,7 +50,7 @@ class Encoder:
 
     def encode(self, value: Any, path: str = "") -> Node:
         if eqx.is_array(value):
-            return self._array(value)
+            return self._array(value, path)
         if _is_plain(value):
             return {"plain": value}
         if _is_known(value):
@@ -60,7 +60,9 @@ class Encoder:
         parts = [[self.encode(key), self.encode(child, place)] for key, child, place in children]
         return {"type": type(value).__name__, "parts": parts}
 
-    def _array(self, value: Any) -> Node:
+    def _array(self, value: Any, path: str) -> Node:
+        if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.number, jnp.bool_)):
+            raise TypeError(f"Cannot save {path or 'the value'}: it is an array of {value.dtype}.")
         array = np.asarray(value)
         # NumPy's format does not know types such as bfloat16.
         self.arrays.append(array.view(f"u{array.itemsize}") if array.dtype.kind == "V" else array)
@@ -69,7 +71,8 @@ class Encoder:
 
     def _foreign(self, value: Any, path: str) -> Node:
         """Only the numbers in a user's function or module are stored."""
-        if not callable(value) and jax.tree_util.all_leaves([value]):
+        is_result = type(value).__module__.startswith("jaxfilter.")
+        if not callable(value) and (is_result or jax.tree_util.all_leaves([value])):
             raise TypeError(f"Cannot save {path or 'the value'}: it is a {type(value).__name__}.")
         leaves = _leaves(value)
         return {
@@ -101,9 +104,7 @@ class Decoder:
             skipped = self.rebuilds and (kind, key) == ("Fit", "_built")
             parts[key] = None if skipped else self.decode(child)
         if kind in ("list", "tuple", "dict"):
-            return {"list": list(parts.values()), "tuple": tuple(parts.values()), "dict": parts}[
-                kind
-            ]
+            return parts if kind == "dict" else {"list": list, "tuple": tuple}[kind](parts.values())
         if kind == "Function":
             return Function(parts["unwrapped"])
         # As a pytree is unflattened, since a constructor would refuse a batch of models.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxfilter.core.arrays import as_float_array, check_count, check_shape, is_traced
+from jaxfilter.core.arrays import as_float_array, check_count, is_traced
 from jaxfilter.core.status import reported
 from jaxfilter.inference.data import Data, read_data
 from jaxfilter.inference.methods import Method, read_rule
@@ -23,14 +23,13 @@ from jaxfilter.learning.jobs import Algorithm, Fits
 from jaxfilter.learning.loop import iterate
 from jaxfilter.learning.minibatches import Minibatches
 from jaxfilter.learning.objective import Objective
-from jaxfilter.learning.results import Fit
+from jaxfilter.learning.results import Build, Fit
 from jaxfilter.learning.search import Search
+from jaxfilter.learning.series import read_separate_series
 from jaxfilter.learning.starts import key_or_default, read_starts
 from jaxfilter.models.functions import as_function
 from jaxfilter.models.parameters import is_marked
 from jaxfilter.models.state_space import StateSpaceModel
-
-Build = Callable[[PyTree], StateSpaceModel]
 
 
 def fit(
@@ -114,15 +113,7 @@ def fit_each(
         >>> print(*map("{:.2f}".format, fits.model.observation.cov))
         13.00 1.00
     """
-    data = read_data(ys, inputs, times)
-    reason = ". For one series, use fit"
-    if data.ys.ndim < 3:
-        check_shape(
-            "ys", data.ys.shape, ("series", "steps"), reason=f" or have a sensor axis{reason}"
-        )
-        if data.inputs is not None and data.inputs.shape == data.ys.shape:
-            data = data._replace(inputs=data.inputs[..., None])
-        data = data._replace(ys=data.ys[..., None])
+    data = read_separate_series(ys, inputs, times)
     objective = _objective(model, data, method, build, log_prior)
     algorithm = _search(optimizer, max_steps, tol)
     result = _run(objective, algorithm, starts, key, progress, separately=True)
@@ -223,7 +214,6 @@ def _run(
     # What is not learned stays out of the compiled code, and so keeps its type and its bits.
     others = jax.tree.map(partial(_repeat, batch=jobs.batch), marked, is_leaf=is_marked)
     result = dataclasses.replace(result, marked=replace_marks(others, result.marked))
-    # A function that closes over the parameters could not leave a jit either.
     return result if objective.build is None else result.rebuilt(objective.build)
 
 

@@ -5,15 +5,17 @@ Each maps unconstrained coordinates to a value. Those here treat an array entry 
 
 import abc
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfilter.core.arrays import as_float_array, check_shape, is_traced
+from jaxfilter.core.rounding import epsilon
 from jaxfilter.models.parameters import Marked
 
 # How far a logarithm and an angle may move in one step.
@@ -25,7 +27,6 @@ class Mark(Marked):
 
     value: Float[Array, "..."]
     fixed: tuple[int, ...] = eqx.field(static=True)
-    stride: ClassVar[float] = LOG_STRIDE
 
     def __init__(self, value: Any, *, fixed: Any = None) -> None:
         name = type(self).__name__
@@ -33,11 +34,15 @@ class Mark(Marked):
         self.fixed = () if fixed is None else _read_mask(fixed, self.value.shape, name)
 
     @property
+    def stride(self) -> float:
+        """The longest sensible step in a coordinate. Infinite for one that has units."""
+        return LOG_STRIDE
+
+    @property
     def held(self) -> Bool[np.ndarray, "..."]:
         return np.isin(np.arange(self.value.size), self.fixed).reshape(self.value.shape)
 
     def strides(self) -> Float[np.ndarray, " count"]:
-        """The longest sensible step in each coordinate. Infinite for one that has units."""
         return np.full(len(self._cells()), self.stride)
 
     def limits(self) -> tuple[Any, Any]:
@@ -113,7 +118,9 @@ class Free(Mark, metaclass=_MarksModules):
         >>> companion = jf.Free([[0.5, 0], [1, 0]], fixed=[[False, False], [True, True]])
     """
 
-    stride: ClassVar[float] = math.inf
+    @property
+    def stride(self) -> float:
+        return math.inf
 
     def _to_grid(self, value: Array) -> Array:
         return value
@@ -168,7 +175,7 @@ class Bounded(Mark):
         return jnp.full_like(self.value, array)
 
     def _to_grid(self, value: Array) -> Array:
-        return _log_odds(value, *self.limits()) - _log_odds(self.value, *self.limits())
+        return odds_shift(self.value, *self.limits(), value)
 
     def _from_grid(self, grid: Array) -> Array:
         return shift_odds(self.value, *self.limits(), grid)
@@ -236,12 +243,16 @@ def shift_odds(value: Array, low: Any, high: Any, shift: Array) -> Array:
         (high - low) * jax.nn.sigmoid(sign * odds),
         jnp.where(from_low, below, above) * jnp.exp(sign * jnp.where(has_low & has_high, 0, shift)),
     )
-    return jnp.where(from_low, low, high) + sign * distance
+    limit = jnp.where(from_low, low, high)
+    # Rounding must not put it on the limit, from where no other fit could start.
+    least = jnp.maximum(epsilon(value) * abs(limit), jnp.finfo(value.dtype).tiny)
+    return limit + sign * (distance + lax.stop_gradient(jnp.maximum(least - distance, 0)))
 
 
-def _log_odds(value: Array, low: Array, high: Array) -> Array:
-    below, above = room(value, low, high)
-    return jnp.log(below / above)
+def odds_shift(start: Array, low: Any, high: Any, value: Array) -> Array:
+    """The inverse of `shift_odds`."""
+    (below, above), (was_below, was_above) = room(value, low, high), room(start, low, high)
+    return jnp.log(below / was_below) - jnp.log(above / was_above)
 
 
 def _read_mask(fixed: Any, shape: tuple[int, ...], name: str) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Marks for matrices whose entries limit one another."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfilter.core.arrays import check_shape, is_traced
 from jaxfilter.core.covariance import factor_matrix
-from jaxfilter.core.rounding import epsilon, reciprocal, root
+from jaxfilter.core.rounding import reciprocal, root
 from jaxfilter.core.stein import solve_stein
-from jaxfilter.learning.marks import ANGLE_STRIDE, LOG_STRIDE, Mark, grown
+from jaxfilter.learning.marks import ANGLE_STRIDE, LOG_STRIDE, Mark, grown, odds_shift, shift_odds
 
 
 class Covariance(Mark):
@@ -102,7 +102,6 @@ class Stable(Mark):
     """
 
     is_number: bool = eqx.field(static=True, repr=False)
-    stride: ClassVar[float] = math.inf
 
     def __init__(self, value: Any, *, fixed: Any = None) -> None:
         super().__init__(value, fixed=fixed)
@@ -121,16 +120,19 @@ class Stable(Mark):
                 f"the largest has size {radius:.6g}."
             )
 
+    @property
+    def stride(self) -> float:
+        return LOG_STRIDE if self.is_number else math.inf
+
     def limits(self) -> tuple[Any, Any]:
         return (-1.0, 1.0) if self.is_number else super().limits()
 
     def _to_grid(self, value: Array) -> Array:
-        return value * lax.rsqrt(1 - value * value) if self.is_number else value
+        return odds_shift(self.value, *self.limits(), value) if self.is_number else value
 
     def _from_grid(self, grid: Array) -> Array:
-        if self.is_number:  # rounding must not take it to 1
-            most = 1 - epsilon(grid)
-            return jnp.clip(grid * lax.rsqrt(1 + grid * grid), -most, most)
+        if self.is_number:
+            return shift_odds(self.value, *self.limits(), grid)
         matrix = lax.stop_gradient(jnp.where(self.held, self.value, grid))
         unstable = jnp.isnan(solve_stein(matrix, matrix, jnp.zeros_like(matrix))).any()
         return jnp.where(unstable, jnp.nan, grid)

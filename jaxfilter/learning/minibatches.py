@@ -47,7 +47,7 @@ class Minibatches(eqx.Module):
         walk, position = self.descent.propose(walk, trial, terrain)
         last = lax.cond(
             self._is_over(walk, steps),
-            lambda: objective.evaluate(walk.at.position, gradient=False),
+            lambda: _without_gradient(objective.evaluate(walk.at.position), state.last),
             lambda: state.last,
         )
         return _State(walk, position, state.order, steps, last)
@@ -70,3 +70,8 @@ class Minibatches(eqx.Module):
         return dataclasses.replace(
             objective, data=series.pick(chosen), weight=len(series) / self.size
         )
+
+
+def _without_gradient(point: Point, blank: Point) -> Point:
+    """What is not read is not computed, and the gradient of all the data may not fit in memory."""
+    return point._replace(gradient=blank.gradient, slopes=blank.slopes)

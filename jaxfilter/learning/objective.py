@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxfilter.core.arrays import check_shape
 from jaxfilter.core.rounding import COARSEST_SPACING, epsilon
-from jaxfilter.core.status import Status, first_of, flag
+from jaxfilter.core.status import Status, first_of, flag, spoil
 from jaxfilter.inference.data import Data
 from jaxfilter.inference.methods import Rule
 from jaxfilter.inference.outcome import load, solve
@@ -40,11 +40,17 @@ class Point(NamedTuple):
     def is_finite(self) -> Bool[Array, ""]:
         return jnp.isfinite(self.loss) & jnp.isfinite(self.gradient).all()
 
+    @property
+    def is_coarse(self) -> Bool[Array, ""]:
+        return (self.status & Status.LOW_PRECISION.value).any()
+
     def gain(self, there: "Point") -> Float[Array, ""]:
         """How much lower the loss is there. The gradients supply the digits that it lacks."""
         move = there.position - self.position
         by_gradients = -((self.gradient + there.gradient) * move).sum() / 2
-        drop, slack = self.loss - there.loss, jnp.minimum(self.rounding, there.rounding)
+        # Where the data are too coarse for the noise, the gradients have no digits to supply.
+        slack = jnp.where(there.is_coarse, 0, jnp.minimum(self.rounding, there.rounding))
+        drop = self.loss - there.loss
         gain = jnp.clip(by_gradients, drop - slack, drop + slack)
         return jnp.where(there.is_finite & ~jnp.isnan(gain), gain, -jnp.inf)
 
@@ -63,6 +69,10 @@ class Objective(eqx.Module):
     def coordinates(self) -> Coordinates:
         return Coordinates(marks_in(self.marked))
 
+    @property
+    def is_linear(self) -> bool:
+        return self.model([mark.value for mark in self.coordinates.marks]).is_linear
+
     def model(self, values: Sequence[Array]) -> StateSpaceModel:
         params = replace_marks(self.marked, values)
         return params if self.build is None else self.build(params)
@@ -70,11 +80,9 @@ class Objective(eqx.Module):
     def loss(self, position: Position) -> Float[Array, ""]:
         return self._loss(self.coordinates.values_at(position))[0].astype(position.dtype)
 
-    def evaluate(self, position: Position, gradient: bool = True) -> Point:
+    def evaluate(self, position: Position) -> Point:
         values, to_coordinates = jax.vjp(self.coordinates.values_at, position)
         (loss, (rounding, *report)), slopes = jax.value_and_grad(self._loss, has_aux=True)(values)
-        if not gradient:  # what is not read is not computed
-            slopes = jax.tree.map(jnp.zeros_like, slopes)
         loss, rounding = (x.astype(position.dtype) for x in (_final(loss), rounding))
         return Point(position, loss, to_coordinates(slopes)[0], rounding, slopes, *report)
 
@@ -87,7 +95,8 @@ class Objective(eqx.Module):
 
     def _loss(self, values: Sequence[Array]) -> tuple[Array, tuple[Array, Array, Array]]:
         likelihoods, coarseness, status = _score(self.model(values), self.data, self.rule)
-        total = likelihoods.sum().astype(values[0].dtype)
+        empty = flag(Status.NO_DATA, jnp.isnan(self.data.ys).all())
+        total = spoil(likelihoods.sum().astype(values[0].dtype), empty)
         loss = -self.weight * total
         if self.log_prior is not None:
             log_prior = jnp.asarray(self.log_prior(replace_marks(self.marked, values)))
@@ -97,8 +106,7 @@ class Objective(eqx.Module):
         count, eps = self.data.ys.size, epsilon(total)
         spacing = jnp.minimum(eps * jnp.sqrt(coarseness.mean()), COARSEST_SPACING)
         rounding = 4 * eps * (abs(loss) + count) + count**0.5 * spacing
-        empty = flag(Status.NO_DATA, jnp.isnan(self.data.ys).all())
-        return jnp.where(empty, jnp.nan, loss), (rounding, total, first_of(status, empty))
+        return loss, (rounding, total, first_of(status, empty))
 
 
 @jax.jit

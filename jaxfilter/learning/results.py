@@ -15,8 +15,11 @@ from jaxfilter.learning import tables
 from jaxfilter.learning.coordinates import marks_in, names_in, replace_marks
 from jaxfilter.learning.loop import Stop
 from jaxfilter.learning.uncertainty import interval_end
+from jaxfilter.models.functions import as_function, closes_over_tracer
 from jaxfilter.models.parameters import is_marked, without_marks
 from jaxfilter.models.state_space import StateSpaceModel
+
+Build = Callable[[PyTree], StateSpaceModel]
 
 
 class Fit(eqx.Module):
@@ -40,7 +43,7 @@ class Fit(eqx.Module):
     status: Int[Array, "..."]
     observations: Int[Array, "*batch"]
     parameter_count: int = eqx.field(static=True)
-    _built: StateSpaceModel | None
+    _built: StateSpaceModel | Build | None
     _errors: list[Array]
     _caveats: list[Array]
     _history: Float[Array, "*batch steps"]
@@ -52,7 +55,14 @@ class Fit(eqx.Module):
 
     @property
     def model(self) -> StateSpaceModel:
-        return self.params if self._built is None else self._built
+        if not callable(self._built):
+            return self.params if self._built is None else self._built
+        if jnp.ndim(self.stop):
+            raise ValueError(
+                "build makes a function that closes over the parameters, and a batch of models "
+                "cannot hold that. Use fits[i].model, or jax.vmap over the fits themselves."
+            )
+        return self._built(self.params)
 
     @property
     def converged(self) -> Bool[Array, "*batch"]:
@@ -110,18 +120,25 @@ class Fit(eqx.Module):
         }
         return tables.describe_one(facts, self._estimates(level), level)
 
-    def rebuilt(self, build: Callable[[PyTree], StateSpaceModel]) -> "Fit":
+    def rebuilt(self, build: Build) -> "Fit":
         """The same fit, with `build(params)` as its model."""
+
+        def model_or_recipe(params: PyTree) -> StateSpaceModel | Build:
+            model = build(params)
+            return as_function(build, "build") if closes_over_tracer(model) else model
+
+        each = model_or_recipe
         for _ in range(jnp.ndim(self.stop)):
-            build = eqx.filter_vmap(build)
-        return dataclasses.replace(self, _built=build(self.params))
+            each = eqx.filter_vmap(each)
+        return dataclasses.replace(self, _built=each(self.params))
 
     def __getitem__(self, index: Any) -> "Fit":
         if not jnp.ndim(self.stop):
             raise TypeError("This is a single fit, so it cannot be indexed.")
         if not is_traced(index):
             np.empty(self.stop.shape)[index]  # raises where JAX would clamp the index
-        return jax.tree.map(lambda x: x[index] if eqx.is_array(x) else x, self)
+        part = jax.tree.map(lambda x: x[index] if eqx.is_array(x) else x, self)
+        return part.rebuilt(part._built) if callable(part._built) else part
 
     def __repr__(self) -> str:
         learned = tables.listing(names_in(self.marked))

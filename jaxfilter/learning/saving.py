@@ -5,7 +5,6 @@ import json
 import os
 import uuid
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from jaxtyping import PyTree
 
 from jaxfilter.core.arrays import is_traced
 from jaxfilter.learning.encoding import Decoder, Encoder, MismatchError
-from jaxfilter.learning.results import Fit
-from jaxfilter.models.state_space import StateSpaceModel
+from jaxfilter.learning.results import Build, Fit
 
 _FORMAT, _VERSION = "jaxfilter", 1
 _INDEX = "index.json"
@@ -61,7 +59,7 @@ def load(
     path: str | os.PathLike,
     like: PyTree = None,
     *,
-    build: Callable[[PyTree], StateSpaceModel] | None = None,
+    build: Build | None = None,
 ) -> Any:
     """Read what `save` wrote.
 

@@ -10,16 +10,16 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxfilter.core.rounding import epsilon
-from jaxfilter.core.status import Status
-from jaxfilter.learning import balancing, survey
+from jaxfilter.learning import balancing, scouting, survey
 from jaxfilter.learning.balancing import Balance
 from jaxfilter.learning.coordinates import Position
 from jaxfilter.learning.descents import Descent, Terrain, longest_step
 from jaxfilter.learning.loop import Report, Stop
 from jaxfilter.learning.objective import Objective, Point, choose
+from jaxfilter.learning.scouting import Scout
 from jaxfilter.learning.survey import MOST_SURVEYED, NOTICEABLE, Survey
 
-_STARTING, _BALANCING, _DESCENDING, _SURVEYING = map(np.int32, range(4))
+_STARTING, _SCOUTING, _BALANCING, _DESCENDING, _SURVEYING = map(np.int32, range(5))
 
 
 class Found(NamedTuple):
@@ -38,6 +38,7 @@ class _State(NamedTuple):
     trial: Position
     best: Point
     balance: Balance
+    scout: Scout
     memory: Any
     survey: Survey
     basis: Float[Array, "surveyed surveyed"]
@@ -73,6 +74,7 @@ class Search(eqx.Module):
             trial=start,
             best=point,
             balance=Balance(start, start, point.loss, zero),
+            scout=Scout(jnp.zeros(len(start), bool), zero, zero),
             memory=self.descent.begin(point, None),
             survey=survey.begin(point, self._terrain(objective, basis)),
             basis=basis,
@@ -86,7 +88,7 @@ class Search(eqx.Module):
 
     def step(self, objective: Objective, state: _State) -> _State:
         trial, terrain = objective.evaluate(state.trial), self._terrain(objective, state.basis)
-        phases = self._start, self._balance, self._descend, self._survey
+        phases = self._start, self._scout, self._balance, self._descend, self._survey
         state = lax.switch(state.phase, [partial(f, state, trial, terrain) for f in phases])
         out_of_steps = (state.stop == Stop.RUNNING) & (state.steps >= self.max_steps)
         stop = jnp.where(out_of_steps, np.int32(Stop.MAX_STEPS), state.stop)
@@ -98,7 +100,13 @@ class Search(eqx.Module):
             ),
             lambda: (state.memory, survey.propose(state.survey)),
         )
-        position = choose(state.phase == _BALANCING, trial.position + state.balance.move, position)
+        if self.balances:
+            # Balancing goes on from its last trial, but sets out from the best point.
+            origin = choose(state.balance.trials > 0, trial.position, state.best.position)
+            position = choose(state.phase == _BALANCING, origin + state.balance.move, position)
+        if self._scouts(objective):
+            probe = scouting.propose(state.scout, state.best)
+            position = choose(state.phase == _SCOUTING, probe, position)
         return state._replace(trial=position, memory=memory, stop=stop)
 
     def report(self, state: _State) -> Report:
@@ -115,11 +123,27 @@ class Search(eqx.Module):
         )
 
     def _start(self, state: _State, first: Point, terrain: Terrain) -> _State:
-        stop = jnp.where(first.is_finite, state.stop, np.int32(Stop.FAILED))
-        state = state._replace(best=first, height=-first.loss, stop=stop)
+        state = state._replace(best=first, height=-first.loss)
         if not self.balances:
             return self._set_out(state, terrain)
-        balance = balancing.begin(terrain.objective, first)
+        noises = balancing.find_noises(terrain.objective, first.position)
+        state = state._replace(
+            phase=jnp.int32(_SCOUTING), scout=state.scout._replace(noises=noises)
+        )
+        return state if self._scouts(terrain.objective) else self._begin_balancing(state, terrain)
+
+    def _scouts(self, objective: Objective) -> bool:
+        return self.balances and not objective.is_linear
+
+    def _scout(self, state: _State, trial: Point, terrain: Terrain) -> _State:
+        if not self._scouts(terrain.objective):
+            return state
+        scout, better = scouting.absorb(state.scout, state.best, trial)
+        state = choose(better, _stepped(state, trial), state)._replace(scout=scout)
+        return choose(scout.is_finished(state.best), self._begin_balancing(state, terrain), state)
+
+    def _begin_balancing(self, state: _State, terrain: Terrain) -> _State:
+        balance = balancing.begin(terrain.objective, state.best, state.scout.noises)
         return state._replace(phase=jnp.int32(_BALANCING), balance=balance)
 
     def _balance(self, state: _State, trial: Point, terrain: Terrain) -> _State:
@@ -127,12 +151,13 @@ class Search(eqx.Module):
         if not self.balances:
             return state
         state = state._replace(balance=balancing.absorb(state.balance, trial))
-        better = state._replace(best=trial, height=-trial.loss, steps=state.steps + 1)
-        after = self._set_out(choose(state.best.gain(trial) > 0, better, state), terrain)
+        taken = jnp.where(state.best.is_finite, state.best.gain(trial) > 0, trial.is_finite)
+        after = self._set_out(choose(taken, _stepped(state, trial), state), terrain)
         return choose(state.balance.finished, after, state)
 
     def _set_out(self, state: _State, terrain: Terrain) -> _State:
-        state = state._replace(memory=self.descent.begin(state.best, None))
+        stop = jnp.where(state.best.is_finite, state.stop, np.int32(Stop.FAILED))
+        state = state._replace(memory=self.descent.begin(state.best, None), stop=stop)
         with_units = np.flatnonzero(np.isinf(terrain.strides))
         if not (self.gauges and len(with_units) and len(state.trial) <= MOST_SURVEYED):
             return state._replace(phase=jnp.int32(_DESCENDING))
@@ -182,7 +207,11 @@ class Search(eqx.Module):
         return choose(seen.finished, after, state)
 
 
+def _stepped(state: _State, to: Point) -> _State:
+    return state._replace(best=to, height=-to.loss, steps=state.steps + 1)
+
+
 def _ending(state: _State) -> Int[Array, ""]:
     # Data that a model fits exactly drive its variances down into their rounding.
-    blocked = state.survey.blocked | (state.best.status & Status.LOW_PRECISION.value).any()
+    blocked = state.survey.blocked | state.best.is_coarse
     return jnp.where(blocked, np.int32(Stop.BLOCKED), np.int32(Stop.CONVERGED))

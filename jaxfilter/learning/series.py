@@ -1,13 +1,31 @@
 """Pick single series, or minibatches, out of a batch of data."""
 
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, Int
 
 from jaxfilter.core.arrays import check_shape
-from jaxfilter.inference.data import Data
+from jaxfilter.inference.data import Data, read_data
+
+
+def read_separate_series(ys: Any, inputs: Any, times: Any) -> Data:
+    """With a sensor axis, which [series, steps] lacks."""
+    data = read_data(ys, inputs, times)
+    if data.ys.ndim > 2:
+        return data
+    if data.ys.ndim < 2 or data.ys.shape[1] == 1:
+        raise ValueError(
+            f"ys has shape {data.ys.shape}, but must be [series, steps] or [..., steps, sensors]. "
+            "For one series, use fit."
+        )
+    if hasattr(getattr(ys, "index", None), "year"):
+        raise ValueError("Each row of ys must be a series, but its rows are dates. Pass ys.T.")
+    if data.inputs is not None and data.inputs.shape == data.ys.shape:
+        data = data._replace(inputs=data.inputs[..., None])
+    return data._replace(ys=data.ys[..., None])
 
 
 class Series(eqx.Module):

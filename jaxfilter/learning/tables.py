@@ -24,7 +24,7 @@ _NOTES = {
     Caveat.TOO_MANY_PARAMETERS: f"over {MOST_SURVEYED} parameters",
 }
 _MOST_LISTED_ENTRIES = 64
-_MOST_LISTED_NAMES = 6
+_MOST_LISTED_NAMES = 4
 
 
 class Estimate(NamedTuple):

@@ -15,8 +15,6 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxfilter.core.arrays import is_traced
-
 
 class _Identity:
     """Compares by identity, and keeps its object alive so that no other can take its place."""
@@ -47,7 +45,7 @@ def captures(function: Any) -> tuple:
 
 
 def closed_over(function: Any, seen: frozenset[int] = frozenset()) -> Iterator:
-    """The known numbers and arrays that a function holds in its closure or its arguments."""
+    """The numbers and arrays that a function holds in its closure or its arguments."""
     if isinstance(function, functools.partial):
         held = [function.func, function.args, function.keywords]
     elif isinstance(function, FunctionType):
@@ -55,7 +53,7 @@ def closed_over(function: Any, seen: frozenset[int] = frozenset()) -> Iterator:
     else:
         return
     for leaf in jax.tree.leaves(held):
-        if isinstance(leaf, float) or (eqx.is_inexact_array(leaf) and not is_traced(leaf)):
+        if isinstance(leaf, float) or eqx.is_inexact_array(leaf):
             yield leaf
         elif id(leaf) not in seen:
             yield from closed_over(leaf, seen | {id(function)})

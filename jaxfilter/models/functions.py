@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxfilter.core.angles import Angles
-from jaxfilter.models.captures import captures
+from jaxfilter.core.arrays import is_traced
+from jaxfilter.models.captures import captures, closed_over
 from jaxfilter.models.parameters import Parameter, as_parameter
 
 
@@ -48,6 +49,13 @@ def as_function(function: Any, name: str) -> Callable:
         raise TypeError(f"{name} must be callable, but is {type(function).__name__}.")
     plain = all(map(_is_number, jax.tree.leaves(function))) and not captures(function)
     return function if plain else Function(function)
+
+
+def closes_over_tracer(model: PyTree) -> bool:
+    """Whether it holds a traced value outside its leaves, and so cannot leave a jit or a vmap."""
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Function))
+    held = [node.others[1] for node in nodes if isinstance(node, Function)]
+    return is_traced([list(closed_over(leaf)) for leaves in held for leaf in leaves])
 
 
 def as_parameter_or_function(value: Any, name: str) -> Parameter | Callable:

@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -30,11 +31,13 @@ def float32(float64_by_default):
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def release_compiled_code():
-    """Each kernel takes memory mappings, of which a process may have only so many."""
+    """Each kernel takes memory mappings, of which a process may have 65,530 on Linux."""
     yield
-    jax.clear_caches()
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True)

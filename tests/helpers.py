@@ -18,6 +18,19 @@ def walk(q=1.0, r=1.0, p=1.0, offset=None):
     )
 
 
+def local_level(level, observation):
+    return jf.StateSpaceModel(jf.Diffuse(1), jf.Linear(1, level), jf.Linear(1, observation))
+
+
+def unknown_level(level=1.0, observation=1.0):
+    return local_level(jf.Positive(level), jf.Positive(observation))
+
+
+def noisy_walks(series, steps, level=0.3, observation=2.0):
+    walks, noise = np.random.default_rng(0).normal(size=(2, series, steps, 1))
+    return level**0.5 * walks.cumsum(1) + observation**0.5 * noise
+
+
 def close(actual, expected, tolerance=1e-9, name=""):
     assert np.shape(actual) == np.shape(expected), name
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, err_msg=name)

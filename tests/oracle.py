@@ -43,6 +43,13 @@ def derivatives(arguments, direction, order=1):
     }
 
 
+def joint(model, inputs):
+    """The mean and covariance of all states and observations, and where each vector lies."""
+    model, inputs = jax.tree.map(exact, (model, inputs))
+    mean, cov, states, sensors = _joint(model, len(inputs), inputs)
+    return mean.astype(float), cov.astype(float), states, sensors
+
+
 def _zeros(*shape):
     return np.full(shape, Decimal(0))
 

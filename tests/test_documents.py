@@ -15,6 +15,9 @@ pytestmark = pytest.mark.quick_compilation
 # What each example must print.
 EXAMPLES = {
     "nile": r"converged +True.*likelihood +-632\.545.*cov +1469\..*cov +15098\.",
+    "track_noise": r"converged +True.*guessed noise: position error 1\.[89].*error 0\.[89]",
+    "neural_transition": r"before training 1\..*after training 0\.[01]",
+    "em": r"EM alone: -632\.54.*Adam: -632\.54.*L-BFGS: -632\.54",
     "radar": r"error 6\d\..*error 3\d\..*error 1\d\.",
     "sensor_fusion": r"alone +position error 6\..*both sensors +position error 0\.",
     "localisation": r"error 2\..*error 0\.[23].*error 0\.[23]",

@@ -1,5 +1,6 @@
 """Ill-conditioned problems at default settings, in both precisions."""
 
+import itertools
 import json
 import runpy
 import warnings
@@ -143,11 +144,11 @@ def unstable(random):
     }
 
 
-@pytest.mark.parametrize(
-    "kind", [wide_prior, collinear_sensors, mixed_scales, tiny_units, no_process_noise, unstable]
-)
-def test_random_cases_of_the_same_kinds(kind):
-    for seed in range(8):
+def test_random_cases_of_the_same_kinds():
+    """As one test, since each process that took a kind would compile for it."""
+    kinds = wide_prior, collinear_sensors, mixed_scales, tiny_units, no_process_noise, unstable
+    for kind, seed in itertools.product(kinds, range(8)):
+        print(kind.__name__, seed)
         random = np.random.default_rng(seed)
         case = {name: np.asarray(x, "float32").astype(float) for name, x in kind(random).items()}
         # Data from the wide prior itself would be too large for float32 to hold.

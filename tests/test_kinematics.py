@@ -1,5 +1,7 @@
 """The ready-made models equal their closed forms."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -59,7 +61,10 @@ def test_marks_in_a_ready_made_model_are_learned():
 
     _, ys = jf.simulate(model(1e-3, [0.25, 1e-4]), jax.random.key(0), 1000)
     assert abs(ys[:, 1]).max() <= np.pi < abs(np.diff(ys[:, 1])).max()
-    fit = jf.fit(model(jf.Positive(0.1), jf.Positive([1, 1e-3])), ys)
-    assert fit.converged
-    close(fit.model.transition.diffusion / 1e-3, 1, 0.15)
-    close(fit.model.observation.cov / np.array([0.25, 1e-4]), [1, 1], 0.06)
+    truth = np.array([1e-3, 0.25, 1e-4])
+    for factors in itertools.product([1e-4, 1e4], repeat=3):
+        start = truth * factors
+        fit = jf.fit(model(jf.Positive(start[0]), jf.Positive(start[1:])), ys)
+        assert fit.converged, factors
+        close(fit.model.transition.diffusion / truth[0], 1, 0.15)
+        close(fit.model.observation.cov / truth[1:], [1, 1], 0.06)

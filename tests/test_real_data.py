@@ -1,5 +1,7 @@
 """Published figures, and a peer's, on real series. See the README files beside the data."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,11 +9,7 @@ from scipy.linalg import block_diag
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import jaxfilter as jf
-from tests.helpers import NAN, ROOT, close, nile
-
-
-def local_level(level, observation):
-    return jf.StateSpaceModel(jf.Diffuse(1), jf.Linear(1, level), jf.Linear(1, observation))
+from tests.helpers import NAN, ROOT, close, local_level, nile, unknown_level
 
 
 def test_nile_at_the_published_variances(dtype):
@@ -23,19 +21,19 @@ def test_nile_at_the_published_variances(dtype):
     close(jf.steady_state(model).predicted_cov, [[5501.258]], 1e-6)
 
 
-@pytest.mark.parametrize("start", [(1, 1), (1e-4, 1e-4), (1e8, 1), (1e-6, 1e4), (1e4, 1e-8)])
-def test_nile_is_learned_from_any_start(dtype, start):
-    model = local_level(*map(jf.Positive, start))
+def test_nile_is_learned_from_any_start_and_in_any_units(dtype):
     gaps = nile()
     gaps[20:40] = gaps[60:80] = NAN
-    for ys, expected in [
-        (nile(), [1469.176, 15098.52, -632.545625]),
-        (gaps, [685.821, 17899.84, -380.007729]),
-    ]:
-        fit = jf.fit(model, ys)
-        assert fit.converged
-        close([fit.model.transition.cov, fit.model.observation.cov], expected[:2], 2e-5)
-        close(fit.log_likelihood, expected[2], 3e-7)
+    published = [1469.176, 15098.52, -632.545625], [685.821, 17899.84, -380.007729]
+    starts = (1, 1), (1e-4, 1e-4), (1e8, 1), (1e-6, 1e4), (1e4, 1e-8)
+    for ys, expected in zip([nile(), gaps], published, strict=True):
+        for start, unit in itertools.product(starts, [1, 2**-20, 2**20]):
+            fit = jf.fit(unknown_level(*start), ys * unit)
+            assert fit.converged
+            variances = np.array([fit.model.transition.cov, fit.model.observation.cov])
+            close(variances / unit**2, expected[:2], 2e-5)
+            close(fit.log_likelihood, expected[2] - (fit.observations - 1) * np.log(unit), 3e-7)
+            assert jf.fit(fit.marked, ys * unit).log_likelihood < fit.log_likelihood + 1e-3
 
 
 def test_weekly_co2(dtype):

@@ -16,7 +16,7 @@ from jaxfilter.core.arrays import as_float_array, check_count, is_traced
 from jaxfilter.core.status import reported
 from jaxfilter.inference.data import Data, read_data
 from jaxfilter.inference.methods import Method, read_rule
-from jaxfilter.learning.coordinates import marks_in, replace_marks
+from jaxfilter.learning.coordinates import replace_marks
 from jaxfilter.learning.descents import Optimiser, QuasiNewton
 from jaxfilter.learning.em import EM_STEPS, ExpectationMaximisation, check_m_step
 from jaxfilter.learning.jobs import Algorithm, Fits
@@ -135,7 +135,7 @@ def fit_em(
 
     Matrices, offsets, controls and the prior's mean may be marked `Free`, and covariances
     `Covariance` or `Positive`. EM crawls near a maximum and near a zero variance, so after
-    50 steps `fit`'s search finishes the job. With `tol=0`, every step is an EM step.
+    50 steps `fit`'s search finishes the job. With `tol=0`, EM runs for as long as it gains.
 
     Example:
         >>> import jaxfilter as jf
@@ -156,11 +156,6 @@ def fit_em(
 def _objective(
     marked: PyTree, data: Data, method: Method | None, build: Any, log_prior: Any
 ) -> Objective:
-    if not sum(len(mark.strides()) for mark in marks_in(marked)):
-        raise ValueError(
-            "Nothing is marked to be learned. Wrap values in a mark, such as Free, Positive or "
-            "Covariance."
-        )
     if not data.ys.size:
         raise ValueError(f"ys has no rows: its shape is {data.ys.shape}.")
     if build is None and not isinstance(marked, StateSpaceModel):

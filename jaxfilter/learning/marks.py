@@ -40,7 +40,9 @@ class Mark(Marked):
 
     @property
     def held(self) -> Bool[np.ndarray, "..."]:
-        return np.isin(np.arange(self.value.size), self.fixed).reshape(self.value.shape)
+        mask = np.zeros(self.value.shape, bool)
+        mask.put(self.fixed, True)
+        return mask
 
     def strides(self) -> Float[np.ndarray, " count"]:
         return np.full(len(self._cells()), self.stride)
@@ -63,9 +65,9 @@ class Mark(Marked):
         value = self._from_grid(coordinates.reshape(self.value.shape))
         return jnp.where(self.held, self.value, value) if self.fixed else value
 
-    def on_edge(self, coordinates: Array, errors: Array, flagged: Array) -> Bool[Array, " count"]:
-        """The coordinates at an end of the range: those `flagged`, and any the mark knows of."""
-        return flagged
+    def on_edge(self, coordinates: Array, errors: Array) -> Bool[Array, " count"]:
+        """Whether an end of the range is within a tenth of a standard error."""
+        return (self.strides() == LOG_STRIDE) & (errors > 10)
 
     def _cells(self) -> Int[np.ndarray, " count"]:
         """Where the coordinates lie in a grid of the value's shape, which is 0 elsewhere."""

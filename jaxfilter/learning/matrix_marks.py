@@ -60,9 +60,9 @@ class Covariance(Mark):
     def limits(self) -> tuple[Any, Any]:
         return np.where(self._variances(), 0, -math.inf), math.inf
 
-    def on_edge(self, coordinates: Array, errors: Array, flagged: Array) -> Bool[Array, " count"]:
-        folded = abs(jnp.cos(coordinates)) < errors / 10
-        return flagged | folded & (self.strides() == ANGLE_STRIDE)
+    def on_edge(self, coordinates: Array, errors: Array) -> Bool[Array, " count"]:
+        folded = (self.strides() == ANGLE_STRIDE) & (errors > 10 * abs(jnp.cos(coordinates)))
+        return folded | super().on_edge(coordinates, errors)
 
     def _variances(self) -> Bool[np.ndarray, "..."]:
         shape = self.value.shape

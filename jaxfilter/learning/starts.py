@@ -39,6 +39,11 @@ def key_or_default(key: PRNGKeyArray | None) -> PRNGKeyArray:
 def _locate(
     marks: list[Mark], ys: Array, listed: list[list[Array]], random: int, key: PRNGKeyArray | None
 ) -> tuple[list[Mark], Float[Array, "starts count"]]:
+    if not sum(len(mark.strides()) for mark in marks):
+        raise ValueError(
+            "Nothing is marked to be learned. Wrap values in a mark, such as Free, Positive or "
+            "Covariance."
+        )
     dtype = common_type((marks, ys))
     marks, listed = jax.tree.map(lambda x: jnp.asarray(x, dtype), (marks, listed))
     coordinates = Coordinates(marks)

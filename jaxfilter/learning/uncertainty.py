@@ -46,9 +46,8 @@ def interval_end(mark: Mark, distance: Array) -> Array:
 def _by_delta_method(coordinates: Coordinates, found: Found) -> list[tuple[Array, Array]]:
     position, directions = found.position, found.basis.T
     sound, flat = (found.caveats == caveat for caveat in (Caveat.NONE, Caveat.SINGULAR))
-    at_end = found.caveats == Caveat.BOUNDARY
-    shares = map(coordinates.split, (position, _length(directions, sound), at_end))
-    on_edge = coordinates.join(
+    shares = map(coordinates.split, (position, _length(directions, sound)))
+    on_edge = (found.caveats == Caveat.BOUNDARY) | coordinates.join(
         [mark.on_edge(*share) for mark, *share in zip(coordinates.marks, *shares, strict=True)]
     )
 

@@ -36,7 +36,7 @@ def em(dtype: str, **sizes: int) -> Contenders:
     truth, ys = work.generate(dtype)
     n, m = work.states, work.sensors
     eye = partial(np.eye, dtype=dtype)
-    p = Parameters(np.zeros(n, dtype), eye(n), eye(n) / 2, eye(n), truth.H, eye(m))
+    p = Parameters(np.zeros(n, dtype), eye(n), truth.F / 2, eye(n), truth.H, eye(m))
 
     def with_jaxfilter() -> float:
         model = jf.StateSpaceModel(

@@ -1,5 +1,6 @@
 """Differentiable filtering in JAX."""
 
+from jaxfilter import plot
 from jaxfilter.core.status import DivergenceWarning, PrecisionWarning, Status
 from jaxfilter.diagnostics import ChiSquare, nees, nis, whiteness
 from jaxfilter.inference.analysis import covariance_sequence, steady_state
@@ -39,14 +40,33 @@ from jaxfilter.models.nonlinear import Density, Nonlinear
 from jaxfilter.models.parameters import PerStep
 from jaxfilter.models.priors import Diffuse, DiffuseBelief, Gaussian, Stationary
 from jaxfilter.models.state_space import StateSpaceModel
+from jaxfilter.timeseries.components import Autoregression, Cycle, Level, Regression, Season, Trend
+from jaxfilter.timeseries.forecasting import Forecaster, Prediction
+from jaxfilter.timeseries.processes import (
+    Average,
+    autocorrelation,
+    cross_correlation,
+    ensemble_average,
+    ljung_box,
+    partial_autocorrelation,
+    time_average,
+)
+from jaxfilter.timeseries.results import SeriesFit
+from jaxfilter.timeseries.sarimax import SARIMAX
+from jaxfilter.timeseries.selection import auto_sarimax
+from jaxfilter.timeseries.spectra import Spectrum, model_spectrum, power_spectrum
 
 __all__ = [
+    "SARIMAX",
+    "Autoregression",
+    "Average",
     "Bounded",
     "Caveat",
     "ChiSquare",
     "Continuous",
     "Covariance",
     "Covariances",
+    "Cycle",
     "Density",
     "Diffuse",
     "DiffuseBelief",
@@ -55,8 +75,10 @@ __all__ = [
     "Filtered",
     "Fit",
     "Forecast",
+    "Forecaster",
     "Free",
     "Gaussian",
+    "Level",
     "Linear",
     "Moments",
     "MonteCarlo",
@@ -65,33 +87,48 @@ __all__ = [
     "PerStep",
     "Positive",
     "PrecisionWarning",
+    "Prediction",
     "Probability",
+    "Regression",
+    "Season",
+    "SeriesFit",
     "Simplex",
     "Simulation",
     "Smoothed",
+    "Spectrum",
     "Stable",
     "StateSpaceModel",
     "Stationary",
     "Status",
     "Stop",
     "Transformed",
+    "Trend",
     "Unscented",
     "UpdateInfo",
+    "auto_sarimax",
+    "autocorrelation",
     "constant_acceleration",
     "constant_velocity",
     "coordinated_turn",
     "covariance_sequence",
+    "cross_correlation",
+    "ensemble_average",
     "filter",
     "fit",
     "fit_each",
     "fit_em",
     "forecast",
     "initial_belief",
+    "ljung_box",
     "load",
     "log_likelihood",
+    "model_spectrum",
     "nees",
     "nis",
+    "partial_autocorrelation",
     "particle_filter",
+    "plot",
+    "power_spectrum",
     "predict",
     "range_bearing",
     "sample_posterior",
@@ -99,6 +136,7 @@ __all__ = [
     "simulate",
     "smooth",
     "steady_state",
+    "time_average",
     "transform",
     "update",
     "whiteness",

@@ -109,7 +109,7 @@ def whiteness(result: Filtered, lags: int = 10) -> ChiSquare:
 
     No mean is removed, so a biased sensor fails it too. Gaps are allowed.
     """
-    return _whiteness(result.normalised_innovation, check_count("lags", lags))
+    return portmanteau(result.normalised_innovation, check_count("lags", lags))
 
 
 def _tested(statistic: Array, degrees: Array) -> ChiSquare:
@@ -144,7 +144,7 @@ def _nees(mean: Array, cov: Array, truth: Array, angles: Angles) -> ChiSquare:
 
 
 @partial(jax.jit, static_argnames="lags")
-def _whiteness(normalised: Float[Array, "*batch steps sensors"], lags: int) -> ChiSquare:
+def portmanteau(normalised: Float[Array, "*batch steps sensors"], lags: int) -> ChiSquare:
     seen = (~jnp.isnan(normalised)).astype(normalised.dtype)
     values, steps = jnp.where(seen > 0, normalised, 0), normalised.shape[-2]
     if lags >= steps:

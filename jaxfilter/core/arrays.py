@@ -1,5 +1,6 @@
 """Read numbers as users hold them, and refuse the wrong shape."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,18 +15,34 @@ def as_float_array(value: Any, name: str) -> Float[Array, "..."]:
 
     None, `pandas.NA` and masked entries become NaN.
     """
+    array = _real(_convert, value, name)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def as_host_floats(value: Any, name: str) -> Float[np.ndarray, "..."]:
+    """Likewise, but a copy in NumPy's float64."""
+    if is_traced(value):
+        raise TypeError(
+            f"{name} is traced, but this call needs its values. Under jit, vmap or grad, use the "
+            "model's log_likelihood, or its build with jaxfilter.fit."
+        )
+    return _real(as_host_array, value, name).astype(np.float64)
+
+
+def _real(convert: Callable, value: Any, name: str) -> Any:
     try:
-        array = value if isinstance(value, jax.Array) else _convert(value)
-        if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        if (array := convert(value)).dtype.kind == "c":
             raise TypeError("they are complex")
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{name} must hold real numbers in rows of equal length: {error}"
         ) from error
-    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+    return array
 
 
 def _convert(value: Any) -> Array:
+    if isinstance(value, jax.Array):
+        return value
     if isinstance(value, int | float):
         return jnp.asarray(float(value))
     return jnp.asarray(value if is_traced(value) else as_host_array(value))

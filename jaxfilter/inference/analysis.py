@@ -49,7 +49,7 @@ def steady_state(model: StateSpaceModel) -> Covariances:
     return reported(result, result.status)
 
 
-def _without_data(model: StateSpaceModel, steps: int) -> Problem:
+def without_data(model: StateSpaceModel, steps: int) -> Problem:
     (model,) = prepare(model)
     if not model.is_linear:
         raise ValueError("The covariances of a nonlinear model depend on the data. Use filter.")
@@ -59,7 +59,7 @@ def _without_data(model: StateSpaceModel, steps: int) -> Problem:
 
 @partial(jax.jit, static_argnames="steps")
 def _covariance_sequence(model: StateSpaceModel, steps: int) -> Covariances:
-    problem = _without_data(model, steps)
+    problem = without_data(model, steps)
     outputs = solve(problem, _FIELDS)
     return Covariances(**{name: outputs[name] for name in (*_FIELDS, "status")})
 
@@ -68,7 +68,7 @@ def _covariance_sequence(model: StateSpaceModel, steps: int) -> Covariances:
 def _steady_state(model: StateSpaceModel) -> Covariances:
     if varies_in_time(model):
         raise ValueError("A model with PerStep arrays has no steady state.")
-    system, status, _ = _without_data(model, 1)
+    system, status, _ = without_data(model, 1)
     row = jax.tree.map(lambda x: x[0, 0, ..., None], system.rows)
     fixed = lax.stop_gradient(row)
 

@@ -1,6 +1,6 @@
 """Describe a pytree as JSON and a list of arrays, and put it together again.
 
-The names of the classes below and of their fields are part of the saved format.
+The names of the known classes and of their fields are part of the saved format.
 """
 
 import dataclasses
@@ -38,6 +38,11 @@ _KNOWN: dict[str, Any] = {
         *kinematics.PIECES,
     )
 }
+
+
+def register(*classes: type) -> None:
+    """For the layers above this one."""
+    _KNOWN.update({known.__name__: known for known in classes})
 
 
 class MismatchError(Exception):

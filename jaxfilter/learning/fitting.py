@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxfilter.core.arrays import as_float_array, check_count, is_traced
+from jaxfilter.core.arrays import check_count, is_traced
 from jaxfilter.core.status import reported
 from jaxfilter.inference.data import Data, read_data
 from jaxfilter.inference.methods import Method, read_rule
@@ -24,7 +24,7 @@ from jaxfilter.learning.loop import iterate
 from jaxfilter.learning.minibatches import Minibatches
 from jaxfilter.learning.objective import Objective
 from jaxfilter.learning.results import Build, Fit
-from jaxfilter.learning.search import Search
+from jaxfilter.learning.search import Search, read_limits
 from jaxfilter.learning.series import read_separate_series
 from jaxfilter.learning.starts import key_or_default, read_starts
 from jaxfilter.models.functions import as_function
@@ -146,7 +146,7 @@ def fit_em(
     """
     check_m_step(model)
     objective = _objective(model, read_data(ys, inputs, None), None, None, None)
-    limits = _read_limits(tol, max_steps)
+    limits = read_limits(tol, max_steps)
     balances = max_steps > EM_STEPS and (is_traced(tol) or tol > 0)
     algorithm = Search(ExpectationMaximisation(), *limits, balances=bool(balances))
     result = _run(objective, algorithm, starts, key, progress, separately=False)
@@ -170,16 +170,10 @@ def _objective(
 
 def _search(optimizer: Any, max_steps: int, tol: float) -> Search:
     if optimizer is None:
-        return Search(QuasiNewton(), *_read_limits(tol, max_steps), balances=True, gauges=True)
+        return Search(QuasiNewton(), *read_limits(tol, max_steps), balances=True, gauges=True)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"optimizer must be from optax, as optax.adam(0.1) is, not {optimizer!r}.")
-    return Search(Optimiser(optimizer), *_read_limits(tol, max_steps))
-
-
-def _read_limits(tol: float, max_steps: int) -> tuple[Array, int]:
-    if not is_traced(tol) and not 0 <= tol < math.inf:
-        raise ValueError(f"tol must be zero or a small positive number, but is {tol}.")
-    return as_float_array(tol, "tol"), check_count("max_steps", max_steps)
+    return Search(Optimiser(optimizer), *read_limits(tol, max_steps))
 
 
 def _minibatches(data: Data, optimizer: Any, size: int, key: Any, max_steps: int) -> Minibatches:

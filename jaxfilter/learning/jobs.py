@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxfilter.core import xla
@@ -32,10 +33,13 @@ class Algorithm(Protocol):
 
 
 class Fits(eqx.Module):
+    """With `own_marks`, the marks and the starts have an axis of series in front."""
+
     objective: Objective
-    starts: Float[Array, "starts count"]
+    starts: Any
     algorithm: Algorithm
     separately: bool = eqx.field(static=True)
+    own_marks: bool = eqx.field(static=True, default=False)
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -43,7 +47,7 @@ class Fits(eqx.Module):
 
     @property
     def count(self) -> int:
-        return math.prod(self.batch) * len(self.starts)
+        return math.prod(self.batch) * self.starts.shape[-2]
 
     @property
     def width(self) -> int:
@@ -54,7 +58,8 @@ class Fits(eqx.Module):
         return self.algorithm.max_steps
 
     def begin(self, job: Int[Array, ""]) -> Any:
-        return self.algorithm.begin(self._objective(job), self.starts[job % len(self.starts)])
+        starts = self.starts.reshape(-1, self.starts.shape[-1])
+        return self.algorithm.begin(self._objective(job), starts[job % len(starts)])
 
     def step(self, job: Int[Array, ""], state: Any) -> Any:
         return self.algorithm.step(self._objective(job), state)
@@ -65,9 +70,10 @@ class Fits(eqx.Module):
     @eqx.filter_jit
     def conclude(self, reports: Report, history: Float[Array, "count steps"]) -> Fit:
         """From the best start of each series, with only the list of marks as `marked`."""
-        coordinates, ys = self.objective.coordinates, self.objective.data.ys
 
-        def best(reports: Report, history: Array, observations: Array) -> Fit:
+        def best(reports: Report, history: Array, jobs: Int[Array, " starts"]) -> Fit:
+            objective = self._objective(jobs[0])
+            coordinates, seen = objective.coordinates, ~jnp.isnan(objective.data.ys)
             merit = _TIE * (reports.stop == Stop.CONVERGED) - reports.result.loss
             winner = jnp.argmax(jnp.where(jnp.isnan(merit), -jnp.inf, merit))
             (stop, steps, _, found), history = jax.tree.map(lambda x: x[winner], (reports, history))
@@ -79,7 +85,7 @@ class Fits(eqx.Module):
                 stop=stop,
                 steps=steps,
                 status=found.status,
-                observations=observations,
+                observations=(seen.any(-1) if seen.ndim > 1 else seen).sum(dtype=jnp.int32),
                 parameter_count=len(found.position),
                 _built=None,
                 _errors=errors,
@@ -87,17 +93,19 @@ class Fits(eqx.Module):
                 _history=history,
             )
 
-        observed = ~jnp.isnan(ys).all(-1) if ys.ndim > 1 else ~jnp.isnan(ys)
-        observations = observed.reshape(*self.batch, -1).sum(-1, dtype=jnp.int32)
         each: Callable = best
         for _ in self.batch:
             each = jax.vmap(each)
-        shape = *self.batch, len(self.starts)
-        grouped = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), (reports, history))
-        return each(*grouped, observations)
+        shape, columns = (
+            (*self.batch, self.starts.shape[-2]),
+            (reports, history, np.arange(self.count)),
+        )
+        return each(*jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), columns))
 
     def _objective(self, job: Int[Array, ""]) -> Objective:
         if not self.separately:
             return self.objective
-        data = Series(self.objective.data).pick(job // len(self.starts))
-        return dataclasses.replace(self.objective, data=data)
+        series, marked = job // self.starts.shape[-2], self.objective.marked
+        marked = jax.tree.map(lambda x: x[series], marked) if self.own_marks else marked
+        data = Series(self.objective.data).pick(series)
+        return dataclasses.replace(self.objective, marked=marked, data=data)

@@ -67,7 +67,9 @@ class Mark(Marked):
 
     def on_edge(self, coordinates: Array, errors: Array) -> Bool[Array, " count"]:
         """Whether an end of the range is within a tenth of a standard error."""
-        return (self.strides() == LOG_STRIDE) & (errors > 10)
+        strides = self.strides()
+        room = jnp.where(strides == ANGLE_STRIDE, abs(jnp.cos(coordinates)), 1)
+        return np.isfinite(strides) & (errors > 10 * room)
 
     def _cells(self) -> Int[np.ndarray, " count"]:
         """Where the coordinates lie in a grid of the value's shape, which is 0 elsewhere."""

@@ -60,10 +60,6 @@ class Covariance(Mark):
     def limits(self) -> tuple[Any, Any]:
         return np.where(self._variances(), 0, -math.inf), math.inf
 
-    def on_edge(self, coordinates: Array, errors: Array) -> Bool[Array, " count"]:
-        folded = (self.strides() == ANGLE_STRIDE) & (errors > 10 * abs(jnp.cos(coordinates)))
-        return folded | super().on_edge(coordinates, errors)
-
     def _variances(self) -> Bool[np.ndarray, "..."]:
         shape = self.value.shape
         return np.eye(shape[-1], dtype=bool) if self.is_matrix else np.ones(shape, bool)

@@ -77,6 +77,10 @@ class Objective(eqx.Module):
         params = replace_marks(self.marked, values)
         return params if self.build is None else self.build(params)
 
+    def score(self, values: Sequence[Array]) -> tuple[Array, Array, Array]:
+        """Each series' log-likelihood, coarseness and status."""
+        return _score(self.model(values), self.data, self.rule)
+
     def loss(self, position: Position) -> Float[Array, ""]:
         return self._loss(self.coordinates.values_at(position))[0].astype(position.dtype)
 
@@ -94,7 +98,7 @@ class Objective(eqx.Module):
         return Point(position, nan, jnp.zeros_like(position), nan, slopes, nan, status)
 
     def _loss(self, values: Sequence[Array]) -> tuple[Array, tuple[Array, Array, Array]]:
-        likelihoods, coarseness, status = _score(self.model(values), self.data, self.rule)
+        likelihoods, coarseness, status = self.score(values)
         empty = flag(Status.NO_DATA, jnp.isnan(self.data.ys).all())
         total = spoil(likelihoods.sum().astype(values[0].dtype), empty)
         loss = -self.weight * total

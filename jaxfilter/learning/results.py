@@ -109,16 +109,7 @@ class Fit(eqx.Module):
         """The outcome and a table of the estimates, as text."""
         if np.ndim(self.stop):
             return tables.describe_many(self.stop, self._estimates(level))
-        facts = {
-            "converged": bool(self.converged),
-            "stopped": tables.REASONS[Stop(int(self.stop))],
-            "steps": int(self.steps),
-            "observations": int(self.observations),
-            "log-likelihood": f"{self.log_likelihood:.8g}",
-            "AIC": f"{self.aic:.8g}",
-            "BIC": f"{self.bic:.8g}",
-        }
-        return tables.describe_one(facts, self._estimates(level), level)
+        return tables.describe_one(self._facts(), self._estimates(level), level)
 
     def rebuilt(self, build: Build) -> "Fit":
         """The same fit, with `build(params)` as its model."""
@@ -151,6 +142,17 @@ class Fit(eqx.Module):
             f"Fit({Stop(int(self.stop)).name} after {self.steps} steps, "
             f"log_likelihood={self.log_likelihood:.8g}, learned: {learned})"
         )
+
+    def _facts(self) -> dict[str, Any]:
+        return {
+            "converged": bool(self.converged),
+            "stopped": tables.REASONS[Stop(int(self.stop))],
+            "steps": int(self.steps),
+            "observations": int(self.observations),
+            "log-likelihood": f"{self.log_likelihood:.8g}",
+            "AIC": f"{self.aic:.8g}",
+            "BIC": f"{self.bic:.8g}",
+        }
 
     def _like_params(self, arrays: Iterable[Array], blank: Callable) -> PyTree:
         def clear(node: Any) -> Any:

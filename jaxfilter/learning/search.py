@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxfilter.core.arrays import as_float_array, check_count, is_traced
 from jaxfilter.core.rounding import epsilon
 from jaxfilter.learning import balancing, scouting, survey
 from jaxfilter.learning.balancing import Balance
@@ -205,6 +206,12 @@ class Search(eqx.Module):
             stop=jnp.where(settled, _ending(state), state.stop),
         )
         return choose(seen.finished, after, state)
+
+
+def read_limits(tol: float, max_steps: int) -> tuple[Array, int]:
+    if not is_traced(tol) and not 0 <= tol < np.inf:
+        raise ValueError(f"tol must be zero or a small positive number, but is {tol}.")
+    return as_float_array(tol, "tol"), check_count("max_steps", max_steps)
 
 
 def _stepped(state: _State, to: Point) -> _State:

@@ -34,13 +34,14 @@ class Estimate(NamedTuple):
     lower: Array
     upper: Array
     caveat: Array
+    labels: Sequence | None = None  # of a vector's entries
 
 
 def describe_one(facts: dict[str, Any], estimates: Sequence[Estimate], level: float) -> str:
     rows = [["", "estimate", "std. error", f"{50 - 50 * level:g}%", f"{50 + 50 * level:g}%", ""]]
-    for name, mark, *arrays, caveat in estimates:
+    for name, mark, *arrays, caveat, labels in estimates:
         columns = [np.asarray(x) for x in (mark.value, *arrays)]
-        for label, index in _entries(name, mark, 0):
+        for label, index in _entries(name, mark, labels, 0):
             cells = [""] * 5
             if index is not None:
                 numbers = ["" if np.isnan(x[index]) else f"{x[index]:.6g}" for x in columns]
@@ -54,9 +55,9 @@ def describe_many(stops: Array, estimates: Sequence[Estimate]) -> str:
     facts = [[str(n), f"stopped {REASONS[Stop(x)]}"] for x, n in zip(codes, counts, strict=True)]
     converged = np.asarray(stops) == Stop.CONVERGED
     rows = [["of those that converged", "least", "25%", "median", "75%", "greatest", ""]]
-    for name, mark, *_ in estimates if converged.any() else []:
+    for name, mark, *_, labels in estimates if converged.any() else []:
         quartiles = np.quantile(np.asarray(mark.value)[converged], np.linspace(0, 1, 5), axis=0)
-        for label, index in _entries(name, mark, stops.ndim):
+        for label, index in _entries(name, mark, labels, stops.ndim):
             cells = [""] * 5 if index is None else [f"{x[index]:.6g}" for x in quartiles]
             rows.append([label, *cells, ""])
     return f"{_align(facts)}\n\n{_align(rows)}"
@@ -67,7 +68,9 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(map(_printable, names[:_MOST_LISTED_NAMES])) + f" and {more} more" * (more > 0)
 
 
-def _entries(name: str, mark: Mark, batch_axes: int) -> Iterator[tuple[str, tuple | None]]:
+def _entries(
+    name: str, mark: Mark, labels: Sequence | None, batch_axes: int
+) -> Iterator[tuple[str, tuple | None]]:
     """A label and an index for each learned entry, or one label for a large array."""
     shape, name = mark.value.shape[batch_axes:], _printable(name)
     free = ~np.isin(np.arange(np.prod(shape)), mark.fixed).reshape(shape)
@@ -76,7 +79,8 @@ def _entries(name: str, mark: Mark, batch_axes: int) -> Iterator[tuple[str, tupl
         yield f"{name} ({free.sum()} numbers)", None
         return
     for index in np.argwhere(free).tolist():
-        yield f"{name}{index}" if free.size > 1 else name, tuple(index)
+        label = f"{name}{index}" if free.size > 1 else name
+        yield f"{name}[{labels[index[0]]!r}]" if labels else label, tuple(index)
 
 
 def _printable(name: str) -> str:

@@ -1,0 +1,101 @@
+"""Plots of a fitted series. They need matplotlib, and each takes and returns its axes."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from jaxfilter.timeseries.forecasting import Forecasting, Prediction
+from jaxfilter.timeseries.processes import autocorrelation
+
+_LEVELS = 0.8, 0.95
+
+
+def forecast(
+    fit: Forecasting, steps: int, exog: Any = None, *, history: int | None = None, axes: Any = None
+) -> Any:
+    """The last `history` values, and the forecast with its 80% and 95% bands."""
+    ahead, y = _one(fit).forecast(steps, exog), fit.y
+    axes = _new_axes(1, 1, height=4)[0] if axes is None else axes
+    shown = np.s_[-(history or len(y)) :]
+    axes.plot(_places(y)[shown], np.asarray(y)[shown], color="0.3", linewidth=1, label="observed")
+    _draw(axes, _places(ahead.mean, len(y)), ahead, _LEVELS, "forecast")
+    axes.set_ylabel(_text(getattr(y, "name", None) or ""))
+    axes.legend(frameon=False)
+    return axes
+
+
+def decomposition(fit: Forecasting, *, axes: Any = None) -> np.ndarray:
+    """The series and each of its smoothed components, with 95% bands, on axes of their own."""
+    parts, y = _one(fit).components(), fit.y
+    count = len(parts) + 1
+    axes = _new_axes(count, 1, 1.5 * count, sharex=True) if axes is None else _check(axes, count)
+    axes[0].plot(_places(y), np.asarray(y), color="0.3", linewidth=1)
+    axes[0].set_ylabel("observed")
+    for own, (name, part) in zip(axes[1:], parts.items(), strict=True):
+        _draw(own, _places(y), part, _LEVELS[1:], None)
+        own.set_ylabel(_text(name))
+    return axes
+
+
+def residuals(fit: Forecasting, lags: int = 24, *, axes: Any = None) -> np.ndarray:
+    """The standardised residuals: in time, their correlations, histogram and normal quantiles."""
+    labelled = _one(fit).standardised_residuals
+    values = np.asarray(labelled)
+    ordered = np.sort(values[~np.isnan(values)])
+    axes = _new_axes(2, 2, height=6) if axes is None else _check(axes, 4)
+    series, correlations, histogram, quantiles = axes
+
+    series.plot(_places(labelled), values, linewidth=1)
+    series.set_title("Standardised residuals")
+    lags, chance = min(lags, len(ordered) - 1), 1.96 / len(ordered) ** 0.5
+    correlations.axhspan(-chance, chance, color="0.9")
+    correlations.vlines(np.arange(lags) + 1, 0, autocorrelation(values, lags)[1:])
+    correlations.set(title="Autocorrelation, and 95% of chance", xlabel="lag")
+    grid = np.linspace(-4, 4, 101)
+    histogram.hist(ordered, bins="sturges", density=True, alpha=0.5)
+    histogram.plot(grid, np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi), "k", linewidth=1)
+    histogram.set_title("Beside the normal density")
+    quantiles.axline((0, 0), slope=1, color="black", linewidth=1)
+    quantiles.plot(ndtri((np.arange(len(ordered)) + 0.5) / len(ordered)), ordered, ".")
+    quantiles.set(title="Quantiles", xlabel="normal", ylabel="residual")
+    return axes
+
+
+def _one(fit: Any) -> Forecasting:
+    if not isinstance(fit, Forecasting) or fit.observed.y.ndim > 1:
+        raise TypeError(
+            "This plots one fit of a SARIMAX or a structural model. From a batch, pass fits[i]."
+        )
+    return fit
+
+
+def _new_axes(rows: int, columns: int, height: float, **options: Any) -> np.ndarray:
+    from matplotlib import pyplot
+
+    figure = pyplot.figure(figsize=(8, height), layout="constrained")
+    return figure.subplots(rows, columns, squeeze=False, **options).ravel()
+
+
+def _check(axes: Any, count: int) -> np.ndarray:
+    if np.size(axes) != count:
+        raise ValueError(f"This plot needs {count} axes, but was given {np.size(axes)}.")
+    return np.ravel(axes)
+
+
+def _places(series: Any, first: int = 0) -> Any:
+    if not hasattr(series, "index"):
+        return first + np.arange(len(series))
+    return series.index.to_timestamp() if hasattr(series.index, "to_timestamp") else series.index
+
+
+def _draw(axes: Any, places: Any, values: Prediction, levels: tuple, label: str | None) -> None:
+    (line,) = axes.plot(places, np.asarray(values.mean), linewidth=1.2, label=label)
+    for level in levels:
+        lower, upper = map(np.asarray, values.interval(level))
+        axes.fill_between(places, lower, upper, color=line.get_color(), alpha=0.2, linewidth=0)
+
+
+def _text(label: Any) -> str:
+    """Dollar signs in a user's name would start a formula."""
+    return str(label).replace("$", r"\$")

@@ -1,0 +1,77 @@
+"""The Kalman filter of a stationary ARMA, at a cost per step that is linear in its order.
+
+From a stationary start the covariance changes by rank one at each step, so it need never
+be formed (Morf, Sidhu and Kailath, 1974). The core's step is cubic in the order, which a
+season of 365 cannot afford. All variances here are for shocks of variance 1.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxfilter.timeseries.lags import multiply
+
+# The recursion loses as many digits as the series' variance has beyond the shocks'.
+_MOST_VARIANCE = 1e11
+
+
+class Arma(NamedTuple):
+    """Polynomials from lag 0, of one length. `ar` is None if it is 1."""
+
+    ar: Float[Array, " lags"] | None
+    ma: Float[Array, " lags"]
+
+
+def degrees(params: dict, period: int) -> tuple[int, int]:
+    ar, ma = (
+        params[x].shape[-1] + period * params[f"seasonal_{x}"].shape[-1] for x in ("ar", "ma")
+    )
+    return ar, ma
+
+
+def expand(params: dict, period: int, degree: int) -> Arma:
+    ar = multiply(-params["ar"], -params["seasonal_ar"], period, degree)
+    ma = multiply(params["ma"], params["seasonal_ma"], period, degree)
+    return Arma(ar if degrees(params, period)[0] else None, ma)
+
+
+def innovations(
+    params: dict, period: int, columns: Float[Array, "steps k"]
+) -> tuple[Float[Array, "steps k"], Float[Array, " steps"]]:
+    """Each column's errors of prediction, and their variance."""
+    arma = expand(params, period, max(*degrees(params, period), 1))
+    gain, variance = _start(arma)
+
+    def advance(states: Array) -> Array:
+        shifted = jnp.pad(states[..., 1:], [(0, 0)] * (states.ndim - 1) + [(0, 1)])
+        return shifted if arma.ar is None else shifted - states[..., :1] * arma.ar[1:]
+
+    def step(carry: tuple, row: Array) -> tuple[tuple, tuple]:
+        states, gain, change, variance = carry
+        errors, partial, moved = row - states[:, 0], change[0] / variance, advance(change)
+        states = advance(states) + (errors / variance)[:, None] * gain
+        following = gain - partial * moved, moved - partial * gain, variance * (1 - partial**2)
+        return (states, *following), (errors, variance)
+
+    states = jnp.zeros((columns.shape[1], len(gain)), gain.dtype)
+    return lax.scan(step, (states, gain, gain, variance), columns)[1]
+
+
+def _start(arma: Arma) -> tuple[Float[Array, " states"], Float[Array, ""]]:
+    """The first gain, times the variance, and that variance.
+
+    The autocovariances from lag 0 on, with the first halved, are the series c / ar, where
+    c(z)·ar(1/z) + c(1/z)·ar(z) = ma(z)·ma(1/z) (Wilson, 1979).
+    """
+    lags = np.arange(len(arma.ma))
+    sums, differences = lags[:, None] + lags, (lags - lags[:, None]) % (2 * len(lags))
+    moving = (jnp.pad(arma.ma, (0, len(lags)))[sums] * arma.ma).sum(1)
+    if arma.ar is None:
+        return moving[1:], moving[0]
+    padded = jnp.pad(arma.ar, (0, len(lags)))
+    c = jnp.linalg.solve(padded[sums] + padded[differences], moving)
+    variance = jnp.where((c[0] > 0) & (2 * c[0] < _MOST_VARIANCE), 2 * c[0], jnp.nan)
+    return (c - c[0] * arma.ar)[1:], variance

@@ -1,0 +1,177 @@
+"""Read series and their regressors as users hold them, and label results in the same way."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxfilter.core.arrays import as_host_floats, check_shape
+from jaxfilter.timeseries.calendars import (
+    Calendar,
+    has_dates,
+    is_pandas,
+    plain_label,
+    read_calendar,
+)
+
+
+class Observed(eqx.Module):
+    """One series or a batch, on a regular grid and in float64.
+
+    Attributes:
+        calendar: None unless `y` came from pandas.
+        names: Of the series, at the indices in `which`.
+    """
+
+    y: Float[np.ndarray, "*batch steps"]
+    exog: Float[np.ndarray, "*batch steps regressors"]
+    which: Int[np.ndarray, "*batch"]
+    calendar: Calendar | None = eqx.field(static=True)
+    names: tuple | None = eqx.field(static=True)
+    exog_names: tuple | None = eqx.field(static=True)
+
+    @property
+    def steps(self) -> int:
+        return self.y.shape[-1]
+
+    def labelled(self, values: np.ndarray, first: int = 0) -> Any:
+        """Values for the steps from `first`, in pandas if that is how `y` came."""
+        values = values.reshape(*self.y.shape[:-1], -1)
+        if self.calendar is None:
+            return values
+        import pandas as pd
+
+        index = self.calendar.labels(first, values.shape[-1])
+        if values.ndim == 1:
+            return pd.Series(values, index, name=self._series_names()[0])
+        return pd.DataFrame(values.T, index, self._series_names())
+
+    def labelled_coefficients(self, values: np.ndarray) -> Any:
+        if self.exog_names is None:
+            return values
+        import pandas as pd
+
+        if values.ndim == 1:
+            return pd.Series(values, list(self.exog_names))
+        return pd.DataFrame(values, self.names and self._series_names(), list(self.exog_names))
+
+    def with_future(self, steps: int, exog: Any) -> "Observed":
+        """With `steps` more rows, at which only the regressors are known."""
+        blank = np.full((*self.y.shape[:-1], steps), np.nan)
+        return self._extended(blank, np.arange(steps), exog, needed=np.ones(steps, bool))
+
+    def with_more(self, y: Any, exog: Any) -> "Observed":
+        """With later observations."""
+        values = as_host_floats(y, "y")
+        if self.y.ndim == 2 and self.names is not None and hasattr(y, "columns"):
+            values = _columns(y, self._series_names(), "y").T
+        values = values[..., None] if values.ndim < self.y.ndim else _as_rows(values, self.y.ndim)
+        check_shape("y", values.shape, (*self.y.shape[:-1], "steps"))
+        places = np.arange(values.shape[-1])
+        if self._shares_dates(y):
+            places = self._locate(y, "y") - self.steps
+            if places.min() < 0:
+                raise ValueError(
+                    f"{y.index[places.argmin()]} is not one of the dates after the end of the data."
+                )
+        return self._extended(_on_grid(values, places), places, exog)
+
+    def _extended(self, y: np.ndarray, places: np.ndarray, exog: Any, needed: Any = None) -> Any:
+        count = self.exog.shape[-1]
+        if exog is None and count:
+            raise ValueError(
+                f"The model has {count} regressors, so exog must give their values for the "
+                f"{len(places)} steps after the data."
+            )
+        rows = _read_exog(self, exog, y, places, self.steps, needed)
+        if rows.shape[-1] != count:
+            raise ValueError(f"exog has {rows.shape[-1]} regressors, but the model has {count}.")
+        joined = np.concatenate([self.y, y], -1), np.concatenate([self.exog, rows], -2)
+        return dataclasses.replace(self, y=joined[0], exog=joined[1])
+
+    def _shares_dates(self, other: Any) -> bool:
+        return self.calendar is not None and self.calendar.is_dated and has_dates(other)
+
+    def _locate(self, other: Any, name: str) -> np.ndarray:
+        assert self.calendar is not None
+        return self.calendar.locate(other.index, name)
+
+    def _series_names(self) -> list:
+        return [(self.names or [None])[i] for i in np.ravel(self.which)]
+
+
+def read_observed(y: Any, exog: Any = None, batch: bool = False, name: str = "y") -> Observed:
+    """A batch is [series, steps], or a DataFrame with dates for rows and series for columns."""
+    values, calendar, names = as_host_floats(y, name), None, None
+    if not values.size:
+        raise ValueError(f"{name} has no rows: its shape is {values.shape}.")
+    by_column = batch and values.ndim == 2 and has_dates(y)
+    values = values.T if by_column else _as_rows(values, 1 + batch)
+    other = "For one series, use fit" if batch else "For several series, use fit_each"
+    check_shape(name, values.shape, ("series", "steps")[not batch :], reason=f". {other}")
+    places = np.arange(values.shape[-1])
+    if by_column or (is_pandas(y) and not batch):
+        (calendar, places), names = read_calendar(y.index, name), _column_names(y)
+    values, which = _on_grid(values, places), np.arange(len(values)) if batch else np.array(0)
+    exog_names = _column_names(exog) if is_pandas(exog) else None
+    exog_names = None if exog_names == (None,) else exog_names
+    observed = Observed(values, values[..., None], which, calendar, names, exog_names)
+    return dataclasses.replace(observed, exog=_read_exog(observed, exog, values, places, 0))
+
+
+def _read_exog(
+    like: Observed, exog: Any, y: np.ndarray, places: np.ndarray, first: int, needed: Any = None
+) -> np.ndarray:
+    """For the steps from `first` that `y` covers: by date, or else row by row at `places`."""
+    if exog is None:
+        return np.zeros((*y.shape, 0))
+    rows = as_host_floats(exog, "exog")
+    if like.exog_names and hasattr(exog, "columns"):
+        rows = _columns(exog, like.exog_names, "exog")
+    rows = rows.reshape(-1, 1) if rows.ndim < 2 else rows
+    if like._shares_dates(exog):
+        places = like._locate(exog, "exog") - first
+        inside = (places >= 0) & (places < y.shape[-1])
+        rows, places = rows[inside], places[inside]
+    shapes = [(len(places), "regressors"), (*y.shape[:-1], len(places), "regressors")]
+    check_shape("exog", rows.shape, *shapes[: y.ndim], reason=", with a row for each step")
+    rows = _on_grid(rows.mT, places, y.shape[-1]).mT
+    rows = np.broadcast_to(rows, (*y.shape, rows.shape[-1]))
+    needed = ~np.isnan(y) if needed is None else needed
+    if len(absent := np.argwhere(~np.isfinite(rows) & needed[..., None])):
+        step, column = first + absent[0, -2], absent[0, -1]
+        where = like.calendar.labels(step, 1)[0] if like.calendar else f"step {step}"
+        raise ValueError(
+            f"exog has no finite value of {regressor_name(like, column)} at {where}. Regressors "
+            "may be missing only at gaps in y."
+        )
+    return rows
+
+
+def regressor_name(observed: Observed, column: int) -> str:
+    return repr(observed.exog_names[column]) if observed.exog_names else f"column {column}"
+
+
+def _as_rows(values: np.ndarray, axes: int) -> np.ndarray:
+    return values[..., 0] if values.shape[axes:] == (1,) else values
+
+
+def _on_grid(values: np.ndarray, places: np.ndarray, steps: int | None = None) -> np.ndarray:
+    grid = np.full((*values.shape[:-1], steps or places.max(initial=-1) + 1), np.nan)
+    grid[..., places] = values
+    return grid
+
+
+def _column_names(table: Any) -> tuple:
+    return tuple(map(plain_label, table.columns if table.ndim == 2 else [table.name]))
+
+
+def _columns(table: Any, names: Any, name: str) -> np.ndarray:
+    present = _column_names(table)
+    if present == tuple(names):
+        return as_host_floats(table, name)
+    if absent := [x for x in names if present.count(x) != 1]:
+        raise ValueError(f"{name} must have one column {absent[0]!r}, but has {list(present)}.")
+    return as_host_floats(table.iloc[:, [*map(present.index, names)]], name)

@@ -1,0 +1,165 @@
+"""What every model of a series can do: a regression, with errors from a state-space model."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxfilter.core.arrays import as_float_array, as_host_floats, check_count, check_shape
+from jaxfilter.inference.filtering import log_likelihood
+from jaxfilter.learning.marks import Mark
+from jaxfilter.models.linear import Linear
+from jaxfilter.models.state_space import StateSpaceModel
+from jaxfilter.timeseries.estimation import estimate
+from jaxfilter.timeseries.forecasting import Forecaster, draw_errors, in_float64
+from jaxfilter.timeseries.observed import read_observed
+from jaxfilter.timeseries.regression import LeastSquares
+from jaxfilter.timeseries.results import SeriesFit
+from jaxfilter.timeseries.routes import Route
+
+
+class Specification(eqx.Module):
+    """The form of a model, without its parameters. Those are a dict, as in `fit.params`."""
+
+    def fit(
+        self,
+        y: Any,
+        exog: Any = None,
+        *,
+        max_steps: int = 500,
+        tol: float = 1e-8,
+        progress: bool = True,
+    ) -> SeriesFit:
+        """Maximise the exact likelihood, in float64 whatever JAX's setting.
+
+        Args:
+            y: [steps], with NaN at gaps. The skipped dates of a pandas Series are gaps too.
+            exog: [steps, regressors], or [steps] for one.
+            max_steps: As for `jaxfilter.fit`, and so are `tol` and `progress`.
+        """
+        return estimate(self, read_observed(y, exog), max_steps, tol, progress)
+
+    def fit_each(
+        self,
+        y: Any,
+        exog: Any = None,
+        *,
+        max_steps: int = 500,
+        tol: float = 1e-8,
+        progress: bool = True,
+    ) -> SeriesFit:
+        """A separate `fit` for each series. One that fails gives a warning, and NaN.
+
+        Args:
+            y: [series, steps], or a DataFrame with dates for rows and series for columns.
+            exog: [steps, regressors] for all, or [series, steps, regressors].
+        """
+        return estimate(self, read_observed(y, exog, batch=True), max_steps, tol, progress)
+
+    @in_float64
+    def filter(self, params: dict, y: Any, exog: Any = None) -> Forecaster:
+        """Apply given parameters to a series, to forecast it without a fit."""
+        observed = read_observed(y, exog)
+        if np.isinf(observed.y).any():
+            raise ValueError("y holds an infinite value. Mark a missing value with NaN.")
+        return Forecaster(self, self._read_values(params, observed.exog.shape[-1]), observed)
+
+    def log_likelihood(self, params: dict, y: Any, exog: Any = None) -> Float[Array, "*batch"]:
+        """Of `y` [..., steps] through the core, so it works under `jit`, `vmap` and `grad`."""
+        y, inputs = as_float_array(y, "y"), None
+        exog = (
+            jnp.zeros((y.shape[-1], 0), y.dtype) if exog is None else as_float_array(exog, "exog")
+        )
+        exog = exog.reshape(-1, 1) if exog.ndim < 2 else exog
+        check_shape("exog", exog.shape[-2:], (y.shape[-1], "regressors"))
+        params = self._read(params, exog.shape[-1], as_float_array)
+        if (trend := self.trend_columns(y.shape[-1])).size or exog.size:
+            trend = np.broadcast_to(trend, (*exog.shape[:-1], trend.shape[-1]))
+            inputs = jnp.concatenate([trend, exog], -1, dtype=y.dtype)
+        return log_likelihood(self.build(params), y[..., None], inputs)
+
+    @in_float64
+    def simulate(self, params: dict, key: PRNGKeyArray, steps: int, exog: Any = None) -> np.ndarray:
+        """Draw one series. States that have no stationary distribution start at zero."""
+        observed = read_observed(np.zeros(check_count("steps", steps)), exog)
+        known = Forecaster(self, self._read_values(params, observed.exog.shape[-1]), observed)
+        return known.regression(observed)[0] + draw_errors(self, known.values, key, steps, 1)[0]
+
+    def build(self, params: dict) -> StateSpaceModel:
+        """The state-space model. Its inputs are the `trend_columns` and then the regressors."""
+        params = self._read(params, None, as_float_array)
+        prior, transition, row, noise = self.errors(params)
+        slopes = jnp.concatenate([params[x] for x in ("trend", "exog") if x in params])[None]
+        sensor = Linear(row[None], noise, control=slopes if slopes.size else None)
+        return StateSpaceModel(prior, transition, sensor)
+
+    def trend_columns(self, steps: int) -> Float[np.ndarray, "steps k"]:
+        """The regressors of `params["trend"]`."""
+        return np.zeros((steps, 0))
+
+    @property
+    @abc.abstractmethod
+    def differencing(self) -> Float[np.ndarray, " lags"]:
+        """A lag polynomial that takes the level out of the errors."""
+
+    @property
+    @abc.abstractmethod
+    def diffuse_count(self) -> int: ...
+
+    @abc.abstractmethod
+    def errors(self, params: dict) -> tuple[Any, Linear, Any, Any]:
+        """The prior, the transition, the observation's row and its variance."""
+
+    @abc.abstractmethod
+    def marks(self) -> dict[str, Mark]:
+        """For all but the regression, in the coordinates that `guesses` uses."""
+
+    @abc.abstractmethod
+    def guesses(self, rough: LeastSquares) -> list[dict[str, np.ndarray]]:
+        """For each start, the coordinates [series, count] or [count] of marks not at zero."""
+
+    @abc.abstractmethod
+    def route(self, missing: np.ndarray, passes: int) -> Route:
+        """The quickest way to run that many times over series with these gaps."""
+
+    def least_observations(self, regressors: int) -> int:
+        """Raises if the model cannot take that many regressors."""
+        count = sum(mark.value.size for mark in self.marks().values())
+        return self.diffuse_count + self.trend_columns(0).shape[1] + regressors + count
+
+    def check_values(self, params: dict[str, np.ndarray]) -> None:
+        for name, mark in self.marks().items():
+            low, high = mark.limits()
+            if not ((low <= params[name]) & (params[name] <= high)).all():
+                raise ValueError(f"{name} is {params[name]}, but must lie from {low} to {high}.")
+
+    def _read_values(self, params: dict, regressors: int) -> dict[str, np.ndarray]:
+        self.least_observations(regressors)
+        values = self._read(params, regressors, as_host_floats)
+        if wrong := [name for name, value in values.items() if not np.isfinite(value).all()]:
+            raise ValueError(f"{wrong[0]} is {values[wrong[0]]}, but must be finite.")
+        self.check_values(values)
+        return values
+
+    def _read(self, params: dict, regressors: int | None, convert: Any) -> dict:
+        """With an empty array for each that is left out. If `regressors` is None, any number."""
+        shapes = {name: mark.value.shape for name, mark in self.marks().items()} | {"exog": (0,)}
+        if unknown := params.keys() - shapes.keys() - {"trend"}:
+            raise ValueError(f"{self!r} has no {sorted(unknown)}. Its parameters are {[*shapes]}.")
+        shapes["exog"] = (np.size(params.get("exog", ())) if regressors is None else regressors,)
+        if regressors is not None or np.size(params.get("trend", ())):
+            shapes["trend"] = self.trend_columns(0).shape[1:]
+        values = {}
+        for name, shape in shapes.items():
+            value = convert(params.get(name, ()), name)
+            values[name] = value.reshape(shape) if value.size == 1 == np.prod(shape) else value
+            check_shape(f'params["{name}"]', values[name].shape, shape)
+        return values
+
+    def __repr__(self) -> str:
+        settings = (f"{x.name}={getattr(self, x.name)!r}" for x in dataclasses.fields(self))
+        return f"{type(self).__name__}({', '.join(settings)})"

@@ -8,7 +8,9 @@ Nothing here changes a result. The limits were measured with `benchmarks/`.
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -35,6 +37,9 @@ _SHARED_LANES = 56
 # A larger buffer comes fresh from the operating system on each call, page by page.
 _MOST_STORED_ENTRIES = 3 << 20
 _MOST_FITS_ON_A_GPU = 4096  # to bound the memory; not measured
+_WIDEST_CARRY = 4095
+_MOST_BLOCK_ENTRIES = 8192
+_SHORTEST_BLOCK = 16
 _fillers = itertools.count()
 _COSTLY = set(
     """acos acosh asin asinh atan atan2 atanh cbrt cos cosh div erf erfc exp exp2 expm1 log log1p
@@ -59,6 +64,33 @@ def one_kernel(loop: Callable[..., Result], *arguments: PyTree) -> Result:
         # So all go on to an inner call, and none may look like a constant to substitute.
         loop, arguments = _opaque(loop), _opaque_identity(arguments)
     return xla_metadata_call(loop, xla_cpu_small_call="true", inlineable="false")(*arguments)
+
+
+def scan(step: Callable, constants: PyTree, carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
+    """`lax.scan` of `step(constants, carry, row)`, with a kernel for each block of rows.
+
+    A recent JAX runs a loop over large arrays many times slower, so the blocks are small; their
+    length divides the number of rows. There is only a reverse derivative, which recomputes each
+    block: JAX's own transpose of a kernel has unused arguments, on which earlier versions abort.
+    """
+
+    def loop(constants: PyTree, carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
+        return lax.scan(partial(step, constants), carry, rows)
+
+    def pull_back(arguments: tuple, cotangents: PyTree) -> tuple:
+        return jax.vjp(loop, *arguments)[1](cotangents)
+
+    steps, width = len(jax.tree.leaves(rows)[0]), max(x.size for x in jax.tree.leaves(carry))
+    run = one_kernel if width <= _WIDEST_CARRY else operator.call
+    block = jax.custom_vjp(lambda *arguments: run(loop, *arguments))
+    block.defvjp(lambda *x: (block(*x), x), lambda *x: run(pull_back, *x))
+    most = max(_MOST_BLOCK_ENTRIES // max(width, 1), _SHORTEST_BLOCK)
+    length = max(x for x in range(1, min(most, steps) + 1) if steps % x == 0)
+    if length == steps:
+        return block(constants, carry, rows)
+    blocks = jax.tree.map(lambda x: x.reshape(steps // length, length, *x.shape[1:]), rows)
+    carry, outputs = lax.scan(partial(block, constants), carry, blocks)
+    return carry, jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), outputs)
 
 
 def _opaque(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -209,11 +241,16 @@ def group_size(series: int, states: int, shared: bool, settles: bool, heavy: boo
     return _WIDE_LANES if wide else 1
 
 
-def fits_side_by_side(count: int) -> int:
-    """More lanes share the cost of a turn, but a last slow fit has to pay for all of them."""
+def fits_side_by_side(count: int, has_lanes: bool) -> int:
+    """More lanes share the cost of a turn, but a last slow fit has to pay for all of them.
+
+    A likelihood with no lanes of its own is slower under `vmap` than on its own.
+    """
     if jax.default_backend() != "cpu":
         return min(count, _MOST_FITS_ON_A_GPU)
-    if count >= 64 * _WIDE_LANES:
+    if not has_lanes:
+        return 1
+    if count >= (64 if _RECENT else 8) * _WIDE_LANES:
         return _WIDE_LANES
     return _LANES if count >= 16 * _LANES else 1
 

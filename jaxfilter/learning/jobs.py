@@ -51,7 +51,7 @@ class Fits(eqx.Module):
 
     @property
     def width(self) -> int:
-        return xla.fits_side_by_side(self.count) if self.separately else 1
+        return xla.fits_side_by_side(self.count, self.objective.has_lanes) if self.separately else 1
 
     @property
     def max_steps(self) -> int:

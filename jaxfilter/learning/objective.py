@@ -1,7 +1,7 @@
 """What a fit minimises: the negative log-likelihood, less any log prior, in nats."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -64,6 +64,7 @@ class Objective(eqx.Module):
     build: Callable[[PyTree], StateSpaceModel] | None
     log_prior: Callable[[PyTree], Array] | None
     weight: float = eqx.field(static=True, default=1)
+    has_lanes: ClassVar[bool] = True
 
     @property
     def coordinates(self) -> Coordinates:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
+from jaxfilter.core import xla
 from jaxfilter.timeseries.lags import multiply
 
 # The recursion loses as many digits as the series' variance has beyond the shocks'.
@@ -44,20 +44,22 @@ def innovations(
     """Each column's errors of prediction, and their variance."""
     arma = expand(params, period, max(*degrees(params, period), 1))
     gain, variance = _start(arma)
+    states = jnp.zeros((columns.shape[1], len(gain)), gain.dtype)
+    return xla.scan(_step, arma.ar, (states, gain, gain, variance), columns)[1]
+
+
+def _step(ar: Array | None, carry: tuple, row: Float[Array, " k"]) -> tuple[tuple, tuple]:
+    """The covariance falls by change·changeᵀ / variance. `gain` is not yet divided by that."""
 
     def advance(states: Array) -> Array:
         shifted = jnp.pad(states[..., 1:], [(0, 0)] * (states.ndim - 1) + [(0, 1)])
-        return shifted if arma.ar is None else shifted - states[..., :1] * arma.ar[1:]
+        return shifted if ar is None else shifted - states[..., :1] * ar[1:]
 
-    def step(carry: tuple, row: Array) -> tuple[tuple, tuple]:
-        states, gain, change, variance = carry
-        errors, partial, moved = row - states[:, 0], change[0] / variance, advance(change)
-        states = advance(states) + (errors / variance)[:, None] * gain
-        following = gain - partial * moved, moved - partial * gain, variance * (1 - partial**2)
-        return (states, *following), (errors, variance)
-
-    states = jnp.zeros((columns.shape[1], len(gain)), gain.dtype)
-    return lax.scan(step, (states, gain, gain, variance), columns)[1]
+    states, gain, change, variance = carry
+    errors, partial, moved = row - states[:, 0], change[0] / variance, advance(change)
+    states = advance(states) + (errors / variance)[:, None] * gain
+    following = gain - partial * moved, moved - partial * gain, variance * (1 - partial**2)
+    return (states, *following), (errors, variance)
 
 
 def _start(arma: Arma) -> tuple[Float[Array, " states"], Float[Array, ""]]:

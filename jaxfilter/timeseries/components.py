@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
-from scipy.linalg import block_diag
 
 from jaxfilter.core.arrays import check_count
 from jaxfilter.learning.marks import Bounded, Mark, Positive, Probability
@@ -113,7 +113,7 @@ class Season(Component):
         if self.harmonics is None:
             matrix = np.vstack([-np.ones(size), np.eye(size - 1, size)])
             return matrix, variance * jnp.asarray(self.loading)
-        turns = [_rotation(np, self.period / k) for k in range(1, self.harmonics + 1)]
+        turns = [_rotation(self.period / k) for k in range(1, self.harmonics + 1)]
         return block_diag(*turns)[:size, :size], jnp.full(size, variance)
 
     def own_marks(self) -> dict[str, Mark]:
@@ -149,7 +149,7 @@ class Cycle(Component):
         return False
 
     def motion(self, params: dict) -> tuple[Any, Array]:
-        turn = _rotation(jnp, params.get(f"{self.name}_period", self.shortest))
+        turn = _rotation(params.get(f"{self.name}_period", self.shortest))
         return params[f"{self.name}_damping"] * turn, jnp.full(2, params[self.name])
 
     def own_marks(self) -> dict[str, Mark]:
@@ -212,6 +212,6 @@ def _variance(name: str, stochastic: bool = True) -> dict[str, Mark]:
     return {name: Positive(np.ones(()))} if stochastic else {}
 
 
-def _rotation(xp: Any, period: Any) -> Any:
-    cos, sin = xp.cos(2 * math.pi / period), xp.sin(2 * math.pi / period)
-    return xp.array([[cos, sin], [-sin, cos]])
+def _rotation(period: Any) -> Float[Array, "2 2"]:
+    cos, sin = jnp.cos(2 * math.pi / period), jnp.sin(2 * math.pi / period)
+    return jnp.array([[cos, sin], [-sin, cos]])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float, PyTree
 
+from jaxfilter.core import xla
 from jaxfilter.core.arrays import product
 from jaxfilter.inference.data import Data
 from jaxfilter.inference.methods import read_rule
@@ -76,6 +78,7 @@ class Differenced(Route):
 
 class _Objective(Objective):
     period: int = eqx.field(static=True, kw_only=True)
+    has_lanes: ClassVar[bool] = False
 
     def score(self, values: Sequence[Array]) -> tuple[Array, Array, Array]:
         likelihood = _log_likelihood(self.period, replace_marks(self.marked, values), self.data)
@@ -104,22 +107,28 @@ def _log_likelihood(period: int, params: dict, data: Data) -> Float[Array, ""]:
     return -(size * jnp.log(2 * math.pi * scale) + log_determinant + squares / scale) / 2
 
 
-def _predict(period: int, params: dict, columns: Array, first_rows: Array, mix: Array, count: Array) -> tuple:
+def _predict(
+    period: int, params: dict, columns: Array, first_rows: Array, mix: Array, count: Array
+) -> tuple:
     """Learn the corrections row by row. Gives each row's error and each gap's estimate."""
 
-    def step(belief: tuple, row: tuple) -> tuple[tuple, tuple]:
-        (mean, cov), (number, errors, variance) = belief, row
+    def step(first_rows: Array, belief: tuple, row: tuple) -> tuple[tuple, tuple]:
+        (mean, cov), (number, is_padding, errors, variance) = belief, row
         slopes, is_new = errors[1:], first_rows == number
         error, pull = errors[0] + (slopes * mean).sum(), (cov * slopes).sum(1)
         variance += (slopes * pull).sum()
         # A row that brings a new unknown fixes it, and says nothing of the others.
         new = jnp.where(is_new, 1 / jnp.where(is_new, slopes, 1), 0)
-        gain = jnp.where(is_new.any(), new, pull / variance * (number < count))
+        gain = jnp.where(is_new.any(), new, jnp.where(is_padding, 0, pull / variance))
         cov += gain[:, None] * (variance * gain - pull) - pull[:, None] * gain
         return (mean - gain * error, cov), (error, variance)
 
-    rows = jnp.arange(len(columns)), *innovations(params, period, columns)
-    (mean, cov), each_row = lax.scan(step, (jnp.zeros(len(mix)), jnp.zeros_like(mix)), rows)
+    numbers, (errors, variances) = jnp.arange(len(columns)), innovations(params, period, columns)
+    belief = jnp.zeros(len(mix)), jnp.zeros_like(mix)
+    if not len(mix):
+        return (errors[:, 0], variances), (belief[0], belief[0])
+    rows = numbers, numbers >= count, errors, variances
+    (mean, cov), each_row = xla.scan(step, first_rows, belief, rows)
     return each_row, (product(mix, mean), (product(mix, cov) * mix).sum(1))
 
 

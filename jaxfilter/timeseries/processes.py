@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
-from scipy.fft import next_fast_len
 
 from jaxfilter.core.arrays import as_float_array, as_host_floats, check_count, is_traced
 from jaxfilter.diagnostics import ChiSquare, portmanteau
 from jaxfilter.timeseries.calendars import has_dates, is_pandas
+from jaxfilter.timeseries.gaps import padded_size
 from jaxfilter.timeseries.lags import lengthen
 from jaxfilter.timeseries.observed import read_observed
 
@@ -128,7 +128,7 @@ def _scaled(x: Array) -> Array:
 @partial(jax.jit, static_argnames="lags")
 def _correlation(x: Array, y: Array, lags: int) -> Array:
     """A sum is divided by its number of pairs plus its lag, which without gaps is the length."""
-    size, shifts = next_fast_len(x.shape[-1] + lags, real=True), np.arange(-lags, lags + 1)
+    size, shifts = padded_size(x.shape[-1] + lags, 2), np.arange(-lags, lags + 1)
 
     def sums(a: Array, b: Array) -> Array:
         spectrum = jnp.fft.rfft(a, size) * jnp.fft.rfft(b, size).conj()

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-_parser = argparse.ArgumentParser(description="Run a jaxfilter example and draw its figure.")
-_parser.add_argument("--plot", type=Path, help="where to write the figure")
+parser = argparse.ArgumentParser(description="Run a jaxfilter example and draw its figure.")
+parser.add_argument("--plot", type=Path, help="where to write the figure")
 
 
 def new_figure(columns: int = 1) -> tuple[Figure, np.ndarray]:
@@ -16,6 +16,6 @@ def new_figure(columns: int = 1) -> tuple[Figure, np.ndarray]:
 
 
 def save(figure: Figure, name: str) -> None:
-    path = _parser.parse_args().plot or Path(name)
+    path = parser.parse_args().plot or Path(name)
     figure.savefig(path, dpi=120)
     print(f"wrote {path}")

@@ -51,7 +51,7 @@ def residuals(fit: Forecasting, lags: int = 24, *, axes: Any = None) -> np.ndarr
     lags, chance = min(lags, len(ordered) - 1), 1.96 / len(ordered) ** 0.5
     correlations.axhspan(-chance, chance, color="0.9")
     correlations.vlines(np.arange(lags) + 1, 0, autocorrelation(values, lags)[1:])
-    correlations.set(title="Autocorrelation, and 95% of chance", xlabel="lag")
+    correlations.set(title="Autocorrelation", xlabel="lag")
     grid = np.linspace(-4, 4, 101)
     histogram.hist(ordered, bins="sturges", density=True, alpha=0.5)
     histogram.plot(grid, np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi), "k", linewidth=1)
@@ -91,9 +91,11 @@ def _places(series: Any, first: int = 0) -> Any:
 
 def _draw(axes: Any, places: Any, values: Prediction, levels: tuple, label: str | None) -> None:
     (line,) = axes.plot(places, np.asarray(values.mean), linewidth=1.2, label=label)
+    line.set_marker("o" if len(places) == 1 else "")
+    band, width = (axes.vlines, 8) if len(places) == 1 else (axes.fill_between, 0)
     for level in levels:
         lower, upper = map(np.asarray, values.interval(level))
-        axes.fill_between(places, lower, upper, color=line.get_color(), alpha=0.2, linewidth=0)
+        band(places, lower, upper, color=line.get_color(), alpha=0.2, linewidth=width)
 
 
 def _text(label: Any) -> str:

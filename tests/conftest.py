@@ -5,6 +5,8 @@ from pathlib import Path
 import jax
 import pytest
 
+os.environ["MPLBACKEND"] = "agg"
+
 # Each of these saves time in tracing or compiling, and changes no compiled code.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_traceback_in_locations_limit", 0)

@@ -4,11 +4,16 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
+import pytest
 
 import jaxfilter as jf
 
 ROOT = Path(__file__).parent.parent
+SHARED_DATA = ROOT.parent / "shared/data"
 NAN = float("nan")
+
+needs_shared_data = pytest.mark.skipif(not SHARED_DATA.exists(), reason="../shared/data is absent")
 
 
 def walk(q=1.0, r=1.0, p=1.0, offset=None):
@@ -97,3 +102,12 @@ def inner_product(first, second):
 
 def nile():
     return np.loadtxt(ROOT / "examples/data/nile.csv", delimiter=",", skiprows=1)[:, 1]
+
+
+def airline():
+    table = pd.read_csv(ROOT / "examples/data/airline.csv", index_col=0)
+    return np.log(table["passengers"].set_axis(pd.PeriodIndex(table.index, freq="M")))
+
+
+def shared_table(name):
+    return pd.read_csv(SHARED_DATA / f"{name}.csv", index_col=0)

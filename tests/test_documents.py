@@ -8,7 +8,7 @@ import sys
 import jax
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, SHARED_DATA, needs_shared_data, shared_table
 
 pytestmark = pytest.mark.quick_compilation
 
@@ -18,6 +18,7 @@ EXAMPLES = {
     "track_noise": r"converged +True.*guessed noise: position error 1\.[89].*error 0\.[89]",
     "neural_transition": r"before training 1\..*after training 0\.[01]",
     "em": r"EM alone: -632\.54.*Adam: -632\.54.*L-BFGS: -632\.54",
+    "airline": r"likelihood +244\.696.*p-value 0\.3.*1961-01-01 +450\.0",
     "radar": r"error 6\d\..*error 3\d\..*error 1\d\.",
     "sensor_fusion": r"alone +position error 6\..*both sensors +position error 0\.",
     "localisation": r"error 2\..*error 0\.[23].*error 0\.[23]",
@@ -26,14 +27,37 @@ EXAMPLES = {
 }
 
 
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run(name, *arguments):
+        figure = tmp_path / "figure.png"
+        monkeypatch.setattr(sys, "argv", [name, "--plot", *map(str, (figure, *arguments))])
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        sys.modules.pop("figures", None)  # it holds the parser of the arguments
+        with jax.enable_x64(False):
+            runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+        assert figure.read_bytes().startswith(b"\x89PNG")
+        return capsys.readouterr().out
+
+    return run
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_examples(name, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [f"{name}.py", "--plot", str(tmp_path / "figure.png")])
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    with jax.enable_x64(False):
-        runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
-    assert re.search(EXAMPLES[name], capsys.readouterr().out, re.DOTALL)
-    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+def test_examples(name, run):
+    assert re.search(EXAMPLES[name], run(name), re.DOTALL)
+
+
+@needs_shared_data
+def test_tokyo_from_each_kind_of_file(run, tmp_path, capsys):
+    printed = run("tokyo", SHARED_DATA / "tokyo_monthly.csv")
+    assert re.search(r"-703\.8361.*1\.2152.*1\.3084.*1\.3036", printed, re.DOTALL)
+
+    download, tidy = SHARED_DATA / "tokyo_jma_download_daily_sjis.csv", tmp_path / "tidy.csv"
+    shared_table("tokyo_daily")["2022-10-20":].to_csv(tidy)
+    assert run("tokyo", download, "--jma") == run("tokyo", tidy)
+    with pytest.raises(SystemExit):
+        run("tokyo", download)
+    assert "pass --jma" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

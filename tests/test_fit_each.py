@@ -13,7 +13,6 @@ from tests.helpers import NAN, close, noisy_walks, unknown_level
 pytestmark = pytest.mark.quick_compilation
 
 
-@pytest.mark.filterwarnings("ignore:Passing several requirements:DeprecationWarning")
 def test_a_thousand_local_levels(float32):
     ys = noisy_walks(1000, 200)[..., 0]
     fits = jf.fit_each(unknown_level(), ys)

@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pandas as pd
-import pytest
 from scipy.linalg import block_diag
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
@@ -54,7 +53,6 @@ def test_weekly_co2(dtype):
 
 
 # statsmodels 0.15 calls numpy.require in a way that NumPy 2.6 deprecates.
-@pytest.mark.filterwarnings("ignore:Passing several requirements:DeprecationWarning")
 def test_a_diffuse_seasonal_model_agrees_with_statsmodels(dtype):
     """Thirteen diffuse states, with gaps among the first rows."""
     ys = pd.read_csv(ROOT / "tests/data/co2_weekly.csv")["co2_ppm"].to_numpy()[:600:4]

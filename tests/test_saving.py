@@ -61,6 +61,16 @@ def test_version_1_still_opens(path):
     assert jf.load(path)[0].summary() == fits[0].summary()
 
 
+def test_series_of_version_1_still_open(float32):
+    sarimax, structural, specs = jf.load(ROOT / "tests/data/saved_series_version_1.zip")
+    assert specs == [
+        jf.Trend() + jf.Season(4.5, 2) + jf.Cycle(3, 9) + jf.Autoregression(2) + jf.Regression()
+    ]
+    assert sarimax.converged and "seasonal_ma  -0.556937" in sarimax.summary()
+    close(sarimax.forecast(1).mean["1961-01"], 6.110186, 1e-6)
+    close(structural.log_likelihood, -632.545625, 1e-8)
+
+
 def test_float64_keeps_its_digits_where_jax_is_in_float32(path):
     jf.save(path, walk(q=1 / 3))
     with jax.enable_x64(False):

@@ -69,7 +69,7 @@ class Mark(Marked):
         """Whether an end of the range is within a tenth of a standard error."""
         strides = self.strides()
         room = jnp.where(strides == ANGLE_STRIDE, abs(jnp.cos(coordinates)), 1)
-        return np.isfinite(strides) & (errors > 10 * room)
+        return (errors > 10 * room) & np.isfinite(strides)
 
     def _cells(self) -> Int[np.ndarray, " count"]:
         """Where the coordinates lie in a grid of the value's shape, which is 0 elsewhere."""
@@ -122,6 +122,8 @@ class Free(Mark, metaclass=_MarksModules):
         >>> companion = jf.Free([[0.5, 0], [1, 0]], fixed=[[False, False], [True, True]])
     """
 
+    __init__ = Mark.__init__
+
     @property
     def stride(self) -> float:
         return math.inf
@@ -135,6 +137,8 @@ class Free(Mark, metaclass=_MarksModules):
 
 class Positive(Mark):
     """Learn an array whose entries stay positive, such as a variance or a diagonal."""
+
+    __init__ = Mark.__init__  # or type checkers would make one from the fields
 
     def __check_init__(self) -> None:
         advice = " Give a diagonal covariance as a vector, or mark a full one with Covariance."
@@ -194,6 +198,8 @@ class Probability(Bounded):
 
 class Simplex(Mark):
     """Learn probabilities that sum to one along the last axis."""
+
+    __init__ = Mark.__init__
 
     def __check_init__(self) -> None:
         self._check_inside("between 0 and 1")

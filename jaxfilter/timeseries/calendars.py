@@ -11,7 +11,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Int
 
-_MOST_STEPS_PER_ROW = 20
+_MOST_STEPS_PER_ROW = 10
 _LEAST_WORKING_DAYS = 10
 
 
@@ -72,6 +72,8 @@ def has_dates(value: Any) -> bool:
 
 def read_index(index: Any, name: str) -> Any:
     index = _parsed(index)
+    if "tzfile" in str(index.dtype):
+        raise ValueError(f"The time zone of {name} has no name. Give it one with tz_convert.")
     if _is_dated(index) and index.hasnans:
         raise ValueError(f"{name} has a row with no date.")
     if _is_dated(index) and index.has_duplicates:
@@ -139,17 +141,17 @@ def _likely_steps(index: Any) -> Iterator[tuple[str, int]]:
     if _has_periods(index):
         yield index.freqstr, 0
         return
-    if own := index.freqstr or index.inferred_freq:
-        yield own, 0
+    if index.freqstr and not index.freqstr.startswith("<"):  # as an offset with no name does
+        yield index.freqstr, 0
     if index.dtype.kind == "M" and len(set(index.time)) == 1:
         months = common(12 * index.year + index.month)
-        if index.is_month_end.all():
+        if (index.day == index.days_in_month).all():
             yield f"{months}ME", 0
         if len(set(index.day)) == 1:
             yield f"{months}MS", int(index.day[0]) - 1
         days = common([date.toordinal() for date in index.date])
-        if days == 1 and len(index) >= _LEAST_WORKING_DAYS and index.dayofweek.max() < 5:
-            yield from [(f"{months}BMS", 0), (f"{months}BME", 0), ("B", 0)]
+        if len(index) >= _LEAST_WORKING_DAYS and index.day_of_week.max() < 5:
+            yield from [(f"{months}BMS", 0), (f"{months}BME", 0)] + [("B", 0)] * (days == 1)
         yield f"{days}D", 0
     step = pd.Timedelta(common(index.asi8), index.unit)
     if index[-1] - index[0] < step * _MOST_STEPS_PER_ROW * len(index):

@@ -5,7 +5,7 @@ With `stochastic=False` a component has no noise of its own, and so no variance 
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ class Level(Component):
     """
 
     stochastic: bool = eqx.field(static=True, default=True)
-    name: ClassVar[str] = "level"
+    name = "level"
 
     @property
     def loading(self) -> Float[np.ndarray, " states"]:
@@ -55,7 +55,7 @@ class Trend(Component):
     """
 
     stochastic: bool = eqx.field(static=True, default=True)
-    name: ClassVar[str] = "trend"
+    name = "trend"
 
     @property
     def loading(self) -> Float[np.ndarray, " states"]:
@@ -84,7 +84,7 @@ class Season(Component):
     period: float = eqx.field(static=True, converter=lambda x: np.asarray(x).item())
     harmonics: int | None = eqx.field(static=True, default=None)
     stochastic: bool = eqx.field(static=True, default=True)
-    name: str = eqx.field(static=True, default="season")
+    name: str = eqx.field(static=True, kw_only=True, default="season")
 
     def __check_init__(self) -> None:
         if not 2 <= self.period < math.inf:
@@ -133,7 +133,7 @@ class Cycle(Component):
 
     shortest: float = eqx.field(static=True, converter=float)
     longest: float | None = eqx.field(static=True, default=None, converter=lambda x: x and float(x))
-    name: str = eqx.field(static=True, default="cycle")
+    name: str = eqx.field(static=True, kw_only=True, default="cycle")
 
     def __check_init__(self) -> None:
         longest = self.shortest + 1 if self.longest is None else self.longest
@@ -164,14 +164,14 @@ class Cycle(Component):
             return [{}]
         periods = np.geomspace(self.shortest, self.longest, 2 * _CYCLE_STARTS + 1)[1::2]
         log_odds = np.log((periods - self.shortest) / (self.longest - periods))
-        return [{f"{self.name}_period": x} for x in log_odds]
+        return [{f"{self.name}_period": x} for x in log_odds[:, None]]
 
 
 class Autoregression(Component):
     """A stationary AR, with the coefficients "ar" and the variance of its shocks "ar_variance"."""
 
     order: int = eqx.field(static=True, default=1, converter=lambda x: check_count("order", x))
-    name: str = eqx.field(static=True, default="ar")
+    name: str = eqx.field(static=True, kw_only=True, default="ar")
 
     @property
     def loading(self) -> Float[np.ndarray, " states"]:
@@ -195,7 +195,7 @@ class Autoregression(Component):
 class Regression(Component):
     """The regressors in `exog`, with the constant coefficients "exog"."""
 
-    name: ClassVar[str] = "regression"
+    name = "regression"
 
     @property
     def loading(self) -> Float[np.ndarray, " states"]:

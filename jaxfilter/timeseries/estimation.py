@@ -1,4 +1,4 @@
-"""Fit a specification to series: check them, start from least squares, and run the shared search."""
+"""Fit a specification: check the series, start from least squares, and run the shared search."""
 
 import dataclasses
 import warnings
@@ -40,7 +40,7 @@ def estimate(
     if faults:
         first = min(faults)
         message = f"{faults[first]} In all, {len(faults)} series failed; this is [{first}]."
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     # What least squares explains would only cost the search digits.
     y = _without(y, faults) - np.vecdot(regressors, rough.coefficients[:, None])
@@ -54,7 +54,7 @@ def estimate(
 
     found = dataclasses.replace(
         _with_regression(found, marked, rough, regressors.shape[-1] - observed.exog.shape[-1]),
-        observations=np.maximum(counts - spec.diffuse_count, 0),
+        observations=np.maximum(counts - spec.diffuse_count, 0),  # type: ignore[arg-type]
         _history=found._history[:, : found.steps.max() + 1].copy(),
     )
     found = found if observed.y.ndim == 2 else found[0]

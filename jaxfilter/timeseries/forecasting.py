@@ -21,7 +21,8 @@ from jaxfilter.timeseries.routes import Estimates, General
 if TYPE_CHECKING:
     from jaxfilter.timeseries.specification import Specification
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def in_float64(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -227,7 +228,7 @@ def draw_errors(
 @eqx.filter_jit
 def _draw(spec: "Specification", params: dict, key: PRNGKeyArray, steps: int, count: int) -> Array:
     model = spec.build(params)
-    start = initial_belief(model)
+    start: Any = initial_belief(model)
     model = StateSpaceModel(getattr(start, "finite", start), model.transition, model.observation)
     keys = jax.random.split(key, count)
     return jax.vmap(lambda key: simulate(model, key, steps).observations[:, 0])(keys)

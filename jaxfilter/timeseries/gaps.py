@@ -45,7 +45,7 @@ def find_gaps(
     degree, (count, steps) = len(delta) - 1, missing.shape
     series, places = np.nonzero(missing & (np.arange(steps) < ends[:, None]))
     ranks = np.arange(len(series)) - np.searchsorted(series, series)
-    size = padded_size(ranks.max(initial=-1) + 1, 2)
+    size = padded_size(int(ranks.max(initial=-1)) + 1, 2)
     gaps = Gaps(
         np.zeros((count, steps - degree, size)),
         np.full((count, size), -1),

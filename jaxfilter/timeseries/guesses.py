@@ -40,8 +40,10 @@ def from_moments(
 
 
 def alternatives(p: int, q: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The likelihood of a mixed model often has peaks where its roots nearly cancel."""
-    firsts = [(0, 0), (1.3, 1.1), (-1.3, -1.1)] if p and q else [(0, 0)] * (q > 1)
+    """The likelihood often has other peaks, where roots nearly cancel or near the unit circle."""
+    firsts = (
+        [(0, 0), (1.3, 1.1), (-1.3, -1.1)] if p and q else [(0, 0), (0, 1.3), (0, -1.3)] * (q > 1)
+    )
     return [(a * np.eye(1, p)[0], b * np.eye(1, q)[0]) for a, b in firsts]
 
 

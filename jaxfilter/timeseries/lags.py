@@ -46,7 +46,7 @@ class Lags(Mark):
         def add(found: Array, lag: Array) -> tuple[Array, None]:
             return lengthen(found, lag, partials[lag]), None
 
-        return self.sign * lax.scan(add, jnp.zeros_like(partials), np.arange(len(partials)))[0]
+        return self.sign * lax.scan(add, jnp.zeros_like(partials), jnp.arange(len(partials)))[0]
 
 
 def lengthen(coefficients: Array, order: Array, partial: Array) -> Array:

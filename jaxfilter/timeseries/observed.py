@@ -141,11 +141,11 @@ def _read_exog(
     rows = np.broadcast_to(rows, (*y.shape, rows.shape[-1]))
     needed = ~np.isnan(y) if needed is None else needed
     if len(absent := np.argwhere(~np.isfinite(rows) & needed[..., None])):
-        step, column = first + absent[0, -2], absent[0, -1]
+        step, column = first + int(absent[0, -2]), int(absent[0, -1])
         where = like.calendar.labels(step, 1)[0] if like.calendar else f"step {step}"
         raise ValueError(
-            f"exog has no finite value of {regressor_name(like, column)} at {where}. Regressors "
-            "may be missing only at gaps in y."
+            f"exog has no finite value of {regressor_name(like, column)} at {where}. It needs one "
+            "at each step that is observed or forecast."
         )
     return rows
 

@@ -21,11 +21,11 @@ from jaxfilter.timeseries.observed import read_observed
 
 
 class Average(NamedTuple):
-    """Of the values that are not missing. The variance has the divisor `count` - 1."""
+    """Of the values that are not missing. The variance has the divisor `size` - 1."""
 
     mean: Float[Array, "..."]
     variance: Float[Array, "..."]
-    count: Int[Array, "..."]
+    size: Int[Array, "..."]
 
 
 def time_average(x: Any) -> Average:
@@ -157,5 +157,5 @@ def _partials(correlations: Array) -> Array:
         partial = (later[order] - explained) / (1 - (found * known).sum())
         return lengthen(found, order, partial), partial
 
-    partials = lax.scan(step, jnp.zeros_like(later), np.arange(len(later)))[1]
+    partials = lax.scan(step, jnp.zeros_like(later), jnp.arange(len(later)))[1]
     return jnp.concatenate([correlations[:1], partials])

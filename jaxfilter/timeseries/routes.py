@@ -2,13 +2,13 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, PyTree
 
 from jaxfilter.core.status import reported
 from jaxfilter.inference.data import Data
@@ -22,10 +22,10 @@ MOST_STATES = 128
 
 
 class Estimates(NamedTuple):
-    """The variance is infinite where the data do not determine the mean."""
+    """Each [series, steps]. The variance is infinite where the data do not determine the mean."""
 
-    mean: Float[np.ndarray, "series steps ..."]
-    variance: Float[np.ndarray, "series steps ..."]
+    mean: Any
+    variance: Any
 
 
 class Route(eqx.Module):
@@ -55,7 +55,8 @@ class General(Route):
         return Objective(marked, data, read_rule(None), self.build, None)
 
     def log_likelihood(self, params: dict, y: np.ndarray) -> np.ndarray:
-        return reported(*jax.device_get(_filter(self.build, params, y)), separately=True)[0]
+        (likelihoods, _), status = jax.device_get(_filter(self.build, params, y))
+        return reported(likelihoods, status, separately=True)
 
     def predict(self, params: dict, y: np.ndarray) -> Estimates:
         return jax.device_get(_filter(self.build, params, y))[0][1]

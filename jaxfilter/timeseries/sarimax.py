@@ -94,10 +94,10 @@ class SARIMAX(Specification):
         size, past = max(ar_degree, ma_degree + 1), self.diffuse_count
         ar, ma = arma.expand(params, self.period, size)
         row = np.r_[np.eye(1, size)[0], -self.differencing[1:]]
-        matrix = np.eye(size + past, k=-1)
-        matrix[size : size + 1] = row
+        shift = np.eye(size + past, k=-1)
+        shift[size : size + 1] = row
         block = lags.companion(jnp.zeros_like(ma[1:]) if ar is None else -ar[1:])
-        matrix = jnp.asarray(matrix, ma.dtype).at[:size, :size].set(block)
+        matrix = jnp.asarray(shift, ma.dtype).at[:size, :size].set(block)
         transition = Linear(matrix, params["sigma2"], driving=jnp.pad(ma[:-1], (0, past))[:, None])
         prior = (
             Diffuse(size + past, range(size, size + past), Stationary()) if past else Stationary()
@@ -130,7 +130,7 @@ class SARIMAX(Specification):
         return [first, *(first | {"sigma2": scale} | a | b for a, b in pairs)]
 
     def route(self, missing: np.ndarray, passes: int) -> Route:
-        """Each gap adds a regressor to the quick route, and the core's step is cubic in the lags."""
+        """Each gap adds a regressor to the quick route; the core's step is cubic in the lags."""
         gaps, (ar, past, ma) = int(missing.sum(1).max()), self._degrees
         lags, states = max(ar, ma + 1), max(ar, ma + 1) + past
         fits_in_memory = (missing.size + len(missing) * gaps) * gaps <= _MOST_GAP_ENTRIES

@@ -8,6 +8,7 @@ import equinox as eqx
 import numpy as np
 
 from jaxfilter.core.arrays import check_count
+from jaxfilter.learning.loop import Stop
 from jaxfilter.learning.marks import Mark
 from jaxfilter.timeseries import lags
 from jaxfilter.timeseries.estimation import estimate
@@ -110,7 +111,8 @@ def _score(spec: SARIMAX, wider: SARIMAX, observed: Observed) -> float:
     # Roots that nearly cancel on the unit circle gain likelihood, but forecast badly.
     pairs = [(-fit.values[f"{x}ar"], fit.values[f"{x}ma"]) for x in ("", "seasonal_")]
     roots = [_largest_inverse_root(x) for ar, ma in pairs if ar.any() for x in (ar, ma)]
-    if not fit.converged or max(roots, default=0) > 1 / _LEAST_ROOT:
+    is_exact = fit.stop == Stop.BLOCKED and not any(x.any() for pair in pairs for x in pair)
+    if not (fit.converged or is_exact) or max(roots, default=0) > 1 / _LEAST_ROOT:
         return np.inf
     count = sum(mark.value.size for mark in spec.marks().values())
     count += fit.values["trend"].size + fit.values["exog"].size

@@ -4,9 +4,8 @@ import abc
 import dataclasses
 import functools
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import block_diag
@@ -120,7 +119,8 @@ class Structural(Specification):
 class Component(Structural):
     """A block of states, of which `loading` reads the contribution to the series."""
 
-    name: eqx.AbstractVar[str]
+    if TYPE_CHECKING:
+        name: Any = dataclasses.field(init=False)
 
     @property
     def parts(self) -> tuple["Component", ...]:
@@ -166,8 +166,8 @@ class Sum(Structural):
         ):
             if repeated := [name for name in names if names.count(name) > 1]:
                 raise ValueError(
-                    f"{self!r} has {repeated[0]!r} twice. Leave one out, or give a cycle, season or "
-                    "autoregression another name=."
+                    f"{self!r} has {repeated[0]!r} twice. Leave one out, or give a cycle, season "
+                    "or autoregression another name=."
                 )
 
     @property

@@ -1,11 +1,7 @@
-"""Time whole fits beside the peers, from the same start, and show the likelihood each reaches."""
+"""Time EM and gradient fits beside the peers, from the same start."""
 
-import argparse
-import warnings
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +13,10 @@ from kalman_py.learning import fit_noise
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import jaxfilter as jf
-from benchmarks.timing import time_once, time_warm
+from benchmarks.races import Contenders, Race, run_races
 from benchmarks.workloads import Parameters, Workload
 
 EM_STEPS = 50
-# A contender runs a fit and returns its log-likelihood, summed over the series.
-Contenders = dict[str, Callable[[], float]]
-
-
-class Race(NamedTuple):
-    contenders: Callable[[str], Contenders]
-    targets: dict[str, float]
 
 
 def em(dtype: str, **sizes: int) -> Contenders:
@@ -163,35 +152,5 @@ RACES = {
 }
 
 
-def report(name: str, dtype: str) -> None:
-    race, ours = RACES[name], None
-    for library, run in race.contenders(dtype).items():
-        jax.clear_caches()
-        first, likelihood = time_once(run)
-        # These two compile nothing, and take seconds.
-        warm = first if library in ("pykalman", "statsmodels") else time_warm(run)
-        ours = ours or warm
-        target, speed_up = race.targets.get(library), warm / ours
-        cells = [name, library, f"{likelihood:,.2f}", f"{first:.2f}", f"{warm * 1e3:,.1f}"]
-        cells.append("" if library == "jaxfilter" else f"{speed_up:,.1f}×")
-        cells.append("" if target is None else f"{target}×{' missed' * (speed_up < target)}")
-        print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.fitting", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=RACES, default=list(RACES))
-    parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
-    options = parser.parse_args()
-    libraries = "jax", "dynamax", "pykalman", "kalman-py", "statsmodels"
-    print(", ".join(f"{x} {version(x)}" for x in libraries), "on", jax.devices()[0].device_kind)
-    print("\n| fit | library | log-likelihood | first call, s | warm, ms | speed-up | target |")
-    print(f"|---|---|{'--:|' * 5}")
-    warnings.filterwarnings("ignore", module="statsmodels")
-    with jax.enable_x64(options.dtype == "float64"), jax.default_matmul_precision("highest"):
-        for name in options.only:
-            report(name, options.dtype)
-
-
 if __name__ == "__main__":
-    main()
+    run_races(RACES, ["dynamax", "pykalman", "kalman-py", "statsmodels"])

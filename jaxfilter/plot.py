@@ -17,7 +17,7 @@ def forecast(
     """The last `history` values, and the forecast with its 80% and 95% bands."""
     ahead, y = _one(fit).forecast(steps, exog), fit.y
     axes = _new_axes(1, 1, height=4)[0] if axes is None else axes
-    shown = np.s_[-(history or len(y)) :]
+    shown = np.s_[0 if history is None else max(len(y) - history, 0) :]
     axes.plot(_places(y)[shown], np.asarray(y)[shown], color="0.3", linewidth=1, label="observed")
     _draw(axes, _places(ahead.mean, len(y)), ahead, _LEVELS, "forecast")
     axes.set_ylabel(_text(getattr(y, "name", None) or ""))

@@ -45,6 +45,10 @@ def test_data_as_users_hold_them_give_one_answer():
         clean[:, None],
         np.ma.masked_equal([3, 1, 0, 4, 2], 0),
         pd.Series([3, 1, pd.NA, 4, 2], dtype="Int64"),
+        pd.Series([3, 1, 4, 2], pd.CategoricalIndex(text)),
+        pd.Series(
+            [3, 1, 4, 2], [f"2021-03-28T{x}" for x in ("00:00Z", "02:00+01", "04:00+01", "04:00Z")]
+        ),
         pd.DataFrame({"y": [3, 1, 4, 2]}, text),
     ]:
         close(AR.filter(PARAMS, y).residuals, AR.filter(PARAMS, clean).residuals)
@@ -60,6 +64,19 @@ def test_regressors_are_matched_by_date_and_name():
         known.forecast(11, exog)
 
 
+def test_years_and_named_coefficients_are_matched_too():
+    exog = pd.DataFrame({"a": np.arange(30.0), "b": np.arange(30.0) ** 2}, range(1990, 2020))
+    y, slopes = 2 * exog.a - exog.b, pd.Series({"b": -1, "a": 2})
+    known = AR.filter(PARAMS | {"exog": slopes}, y.loc[1992:2010], exog)
+    close(known.forecast(2, exog.assign(note="text")[::-1]).mean, y.loc[2011:2012])
+    close(known.forecast(1, exog.loc[2011][::-1]).mean, [y[2011]])
+    close(known.append(y.loc[[2012]], exog).y.loc[2011:], [NAN, y[2012]])
+    assert known.append(y[:0], exog[:0]).y.equals(known.y)
+    for more, message in (y.loc[[2010]], "after the end"), ([np.inf], "infinite value"):
+        with pytest.raises(ValueError, match=message):
+            known.append(more, exog)
+
+
 def test_a_table_of_dated_series():
     y = airline()
     table = pd.DataFrame({"all": y, "late": 2 * y["1953":], "early": y[:"1957"]})
@@ -69,6 +86,9 @@ def test_a_table_of_dated_series():
     ahead = fits.forecast(2).mean
     assert ahead.columns.tolist() == ["all", "late", "early"] and str(ahead.index[0]) == "1961-01"
     pd.testing.assert_series_equal(fits[1].forecast(2).mean, ahead["late"])
+    close(fits.append(ahead.iloc[0][::-1])["late"].forecast(1).mean, ahead["late"][1:])
+    with pytest.raises(ValueError, match="unclear which is time"):
+        AR.fit_each(table.reset_index(drop=True))
     close(fits.append(ahead[["late", "early", "all"]][:1]).forecast(1).mean, ahead[1:])
 
 
@@ -78,7 +98,8 @@ def test_a_table_of_dated_series():
         (pd.to_datetime(["2020", "2021", "2021"]), "several rows for 2021"),
         (pd.to_datetime(["2020", None, "2022"]), "no date"),
         (pd.to_datetime([0, 1001, 5000], unit="s"), "regular grid"),
-        ([1990, 1991, 1993], "unevenly spaced"),
+        ([1990.0, 1991, 1993], "unevenly spaced"),
+        ([1992, 1991, 1990], "Use sort_index"),
     ],
 )
 def test_unusable_labels(index, message):
@@ -88,5 +109,5 @@ def test_unusable_labels(index, message):
 
 def test_appending_an_earlier_date_is_refused():
     y = pd.Series(1.0, dates("D"))
-    with pytest.raises(ValueError, match="not one of the dates after the end"):
+    with pytest.raises(ValueError, match="not a step after the end"):
         AR.filter(PARAMS, y).append(y[-1:])

@@ -172,7 +172,7 @@ def with_regressors():
         (lambda: AR.fit(S10, X.where(X < 1.3)), "no finite value of 'price' at step 3"),
         (lambda: with_regressors().forecast(2), "exog must give their values for the 2 steps"),
         (lambda: with_regressors().forecast(2, X[:3]), r"must have shape \(2, regressors\)"),
-        (lambda: with_regressors().forecast(2, X[["rain"]][:2]), "one column 'price'"),
+        (lambda: with_regressors().forecast(2, X[["rain"]][:2]), "must have 'price' once"),
         (lambda: with_regressors().forecast(2, [1, 2]), "1 regressors, but the model has 2"),
         (lambda: AR.fit([*S10, np.inf]), "infinite value"),
         (lambda: AR.fit([]), "no rows"),

@@ -1,5 +1,6 @@
 """Structural models against statsmodels, and their plots."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -52,6 +53,31 @@ def test_every_component_against_statsmodels():
     close(sum(part.mean for part in parts.values()), y)
 
 
+def test_many_slow_waves_are_least_squares():
+    """Over the first 21 days, ten yearly waves and a level are alike to within rounding."""
+    days = np.arange(1101)
+    angles = 2 * np.pi * days[:, None] * np.arange(1, 11) / 365.25
+    rows, last = np.split(np.c_[np.ones(1101), np.cos(angles), np.sin(angles)], [1100])
+    y = 1e6 + 3 * rows[:, 11] + np.random.default_rng(0).normal(size=1100) / 2
+    slopes, (squares,), *_ = np.linalg.lstsq(rows, y - 1e6)
+    variance, gram = squares / 1079, rows.T @ rows
+
+    fit = (jf.Level(stochastic=False) + jf.Season(365.25, 10, stochastic=False)).fit(y)
+    assert fit.converged and np.isnan(fit.residuals[:21]).all()
+    close(fit.params["irregular"], variance, 1e-5)
+    expected = -(1079 * np.log(2 * np.pi * np.e * variance) + np.linalg.slogdet(gram)[1]) / 2
+    close([fit.log_likelihood, fit.append([]).log_likelihood], [expected] * 2, 1e-8)
+    mean, std = fit.forecast(1)
+    close(mean - 1e6, last @ slopes, 1e-6)
+    close(std**2, variance * (1 + last @ np.linalg.solve(gram, last[0])), 1e-5)
+
+
+def test_simulated_futures_have_the_moments_of_the_forecast():
+    known = jf.Level().filter({"level": 1469.1, "irregular": 15099}, nile())
+    paths, (mean, std) = known.simulate(jax.random.key(0), 5, paths=10_000), known.forecast(5)
+    close([(paths.mean(0) - mean) / std, paths.std(0) / std], [[0] * 5, [1] * 5], 0.03)
+
+
 def test_a_cycle_is_found_from_its_range_alone():
     random = np.random.default_rng(0)
     exog, noise = random.normal(size=(2, 200))
@@ -80,6 +106,7 @@ def test_plots_show_the_results_and_keep_names_as_text():
     [
         (lambda: jf.Level() + jf.Level(), "'level' twice"),
         (lambda: jf.Cycle(4) + jf.Cycle(9), "another name="),
+        (lambda: jf.Season(4) + jf.Season(12, 3), "a wave of period 4"),
         (lambda: jf.Season(52.18), "needs harmonics="),
         (lambda: jf.Season(12, harmonics=7), "at most half"),
         (lambda: jf.Cycle(9, 4), "shortest < longest"),

@@ -34,12 +34,27 @@ class Calendar(eqx.Module):
     def is_dated(self) -> bool:
         return self.kind != "numbers"
 
+    def can_locate(self, other: Any) -> bool:
+        """Labels that merely count the rows from 0 say nothing, on either side."""
+        if not is_pandas(other):
+            return False
+        index = _parsed(other.index)
+        if self.is_dated:
+            return _is_dated(index)
+        return (
+            index.dtype.kind in "iu" and not is_default(index) and (self.start, self.step) != (0, 1)
+        )
+
     def labels(self, first: int, count: int) -> Any:
         return self._grid(periods=first + count)[first:].rename(self.name)
 
     def locate(self, index: Any, name: str) -> Int[np.ndarray, " rows"]:
         """The step of each row. Those off the grid, or before its start, get -1."""
         index = read_index(index, name)
+        if index.has_duplicates:
+            raise ValueError(f"{name} has several rows for {index[index.duplicated()][0]}.")
+        if index.empty:
+            return np.zeros(0, int)
         if self.is_dated and str(index.dtype)[:6] != self.kind[:6]:
             raise ValueError(f"{name} is indexed by {index.dtype}, but y by {self.kind}.")
         return self._grid(end=index.max()).get_indexer(index)
@@ -66,8 +81,12 @@ def is_pandas(value: Any) -> bool:
     return hasattr(value, "iloc")
 
 
-def has_dates(value: Any) -> bool:
-    return is_pandas(value) and _is_dated(_parsed(value.index))
+def holds_dates(index: Any) -> bool:
+    return _is_dated(_parsed(index))
+
+
+def is_default(index: Any) -> bool:
+    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
 
 def read_index(index: Any, name: str) -> Any:
@@ -76,8 +95,6 @@ def read_index(index: Any, name: str) -> Any:
         raise ValueError(f"The time zone of {name} has no name. Give it one with tz_convert.")
     if _is_dated(index) and index.hasnans:
         raise ValueError(f"{name} has a row with no date.")
-    if _is_dated(index) and index.has_duplicates:
-        raise ValueError(f"{name} has several rows for {index[index.duplicated()][0]}.")
     return index
 
 
@@ -106,9 +123,14 @@ def plain_label(label: Any) -> Any:
 def _parsed(index: Any) -> Any:
     import pandas as pd
 
+    if index.inferred_type == "categorical":
+        index = pd.Index(np.asarray(index), name=index.name)
+    if index.dtype.kind == "f" and not (index.to_numpy(float) % 1).any():
+        return index.astype("int64")
     if index.inferred_type in ("string", "date", "datetime"):
-        with contextlib.suppress(ValueError):  # labels that are not dates
-            return pd.to_datetime(index, format="ISO8601")
+        for utc in False, True:  # offsets that change with the clocks have only UTC in common
+            with contextlib.suppress(ValueError):
+                return pd.to_datetime(index, format="ISO8601", utc=utc)
     return index
 
 
@@ -121,7 +143,15 @@ def _is_dated(index: Any) -> bool:
 
 
 def _count(index: Any, name: str, label: Any) -> Calendar:
-    if index.dtype.kind not in "iu" or (moves := np.diff(index.astype("int64"))).min(initial=1) < 1:
+    if index.dtype.kind not in "iu" or is_default(index[::-1]):
+        return Calendar()
+    moves = np.diff(index.astype("int64"))
+    if moves.max(initial=-1) < 0 < len(moves):
+        raise ValueError(
+            f"The integer labels of {name} fall. Use sort_index if they are times; if the rows are "
+            f"in order, pass {name}.to_numpy()."
+        )
+    if moves.min(initial=1) < 1:
         return Calendar()
     if len(set(moves)) > 1:
         raise ValueError(

@@ -16,9 +16,14 @@ from jaxtyping import Array, Float
 from jaxfilter.core.arrays import check_count
 from jaxfilter.learning.marks import Bounded, Mark, Positive, Probability
 from jaxfilter.timeseries import lags
+from jaxfilter.timeseries.routes import MOST_STATES
 from jaxfilter.timeseries.structural import Component
 
 _CYCLE_STARTS = 5
+
+
+def _plain(number: Any) -> Any:
+    return np.asarray(number).item()
 
 
 class Level(Component):
@@ -30,7 +35,7 @@ class Level(Component):
         Level() + Trend() + Season(period=12, harmonics=2)
     """
 
-    stochastic: bool = eqx.field(static=True, default=True)
+    stochastic: bool = eqx.field(static=True, default=True, converter=bool)
     name = "level"
 
     @property
@@ -54,7 +59,7 @@ class Trend(Component):
     Alone it is a smooth trend. With `Level()`, the level takes steps of its own too.
     """
 
-    stochastic: bool = eqx.field(static=True, default=True)
+    stochastic: bool = eqx.field(static=True, default=True, converter=bool)
     name = "trend"
 
     @property
@@ -81,14 +86,18 @@ class Season(Component):
         name: Of the component and its variance. Several seasons become "season_7" and so on.
     """
 
-    period: float = eqx.field(static=True, converter=lambda x: np.asarray(x).item())
-    harmonics: int | None = eqx.field(static=True, default=None)
-    stochastic: bool = eqx.field(static=True, default=True)
+    period: float = eqx.field(static=True, converter=_plain)
+    harmonics: int | None = eqx.field(static=True, default=None, converter=_plain)
+    stochastic: bool = eqx.field(static=True, default=True, converter=bool)
     name: str = eqx.field(static=True, kw_only=True, default="season")
 
     def __check_init__(self) -> None:
         if not 2 <= self.period < math.inf:
             raise ValueError(f"The period of a Season must be at least 2, but is {self.period}.")
+        if (self.harmonics or self.period / 2) > MOST_STATES / 2:
+            raise ValueError(
+                f"{self!r} is too large: the limit is {MOST_STATES} states. Use a few harmonics."
+            )
         if self.harmonics is None and self.period % 1:
             raise ValueError(f"A period of {self.period} is not whole, so Season needs harmonics=.")
         if (
@@ -107,6 +116,10 @@ class Season(Component):
     @property
     def unit_roots(self) -> Float[np.ndarray, " lags"]:
         return np.ones(int(self.period) if self.harmonics is None else 1)
+
+    @property
+    def frequencies(self) -> Float[np.ndarray, " waves"]:
+        return np.arange(1, (self.harmonics or self.period // 2) + 1) / self.period
 
     def motion(self, params: dict) -> tuple[Any, Array]:
         size, variance = len(self.loading), params.get(self.name, 0.0)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxfilter.core import xla
 from jaxfilter.core.arrays import product
@@ -55,7 +55,14 @@ class Differenced(Route):
     def smooth(self, params: dict, y: np.ndarray) -> Estimates:
         return self._run(params, y)[1]
 
-    def _run(self, params: dict, y: np.ndarray) -> tuple[Estimates, Estimates]:
+    def draw(self, params: dict, y: np.ndarray, steps: int, keys: PRNGKeyArray) -> np.ndarray:
+        future = np.s_[np.isnan(y).sum() - steps : np.isnan(y).sum()]
+        variances, axes = np.linalg.eigh(self._run(params, y)[2][0, future, future])
+        normals = jax.vmap(partial(jax.random.normal, shape=(steps,)))(keys)
+        return np.asarray(normals) * np.sqrt(np.maximum(variances, 0)) @ axes.T
+
+    def _run(self, params: dict, y: np.ndarray) -> tuple[Estimates, Estimates, np.ndarray]:
+        """The predictions, the smoothed values and the covariance of the gaps."""
         missing, delta, lost = np.isnan(y), np.array(self.delta), len(self.delta) - 1
         filled, gaps = (
             roughly_filled(y, missing),
@@ -64,16 +71,17 @@ class Differenced(Route):
         columns = _pad(np.concatenate([lags.apply(delta, filled)[..., None], gaps.columns], -1))
         rows = np.full(len(y), y.shape[1] - lost)
         found = _for_each(_predict, self.period, params, columns, gaps.first_rows, gaps.mix, rows)
-        (errors, variances), (shifts, spreads) = jax.device_get(found)
+        (errors, variances), (shifts, cov) = jax.device_get(found)
         scale = params["sigma2"][:, None]
 
         predicted = Estimates(filled.copy(), np.full_like(y, np.inf))
         predicted.mean[:, lost:] -= errors[:, : rows[0]]
         predicted.variance[:, lost:] = np.where(gaps.vague, np.inf, scale * variances[:, : rows[0]])
         smoothed, is_gap = Estimates(filled.copy(), np.zeros_like(y)), gaps.places >= 0
+        spreads = cov.diagonal(0, 1, 2)
         smoothed.mean[missing] += shifts[is_gap]
         smoothed.variance[missing] = np.where(_undetermined(gaps), np.inf, scale * spreads)[is_gap]
-        return predicted, smoothed
+        return predicted, smoothed, scale[..., None] * cov
 
 
 class _Objective(Objective):
@@ -126,10 +134,10 @@ def _predict(
     numbers, (errors, variances) = jnp.arange(len(columns)), innovations(params, period, columns)
     belief = jnp.zeros(len(mix)), jnp.zeros_like(mix)
     if not len(mix):
-        return (errors[:, 0], variances), (belief[0], belief[0])
+        return (errors[:, 0], variances), belief
     rows = numbers, numbers >= count, errors, variances
     (mean, cov), each_row = xla.scan(step, first_rows, belief, rows)
-    return each_row, (product(mix, mean), (product(mix, cov) * mix).sum(1))
+    return each_row, (product(mix, mean), product(product(mix, cov), mix.T))
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -15,19 +15,24 @@ from jaxfilter.learning.marks import Free, Mark
 from jaxfilter.learning.results import Fit
 from jaxfilter.learning.search import Search, read_limits
 from jaxfilter.timeseries.forecasting import in_float64, regressors_of
-from jaxfilter.timeseries.observed import Observed, regressor_name
+from jaxfilter.timeseries.observed import INFINITE, Observed, regressor_name
 from jaxfilter.timeseries.regression import Coefficients, LeastSquares, least_squares
 from jaxfilter.timeseries.results import SeriesFit
 
 if TYPE_CHECKING:
     from jaxfilter.timeseries.specification import Specification
 
+MAX_STEPS, TOL = 500, 1e-8
 _TYPICAL_EVALUATIONS = 200
 
 
 @in_float64
 def estimate(
-    spec: "Specification", observed: Observed, max_steps: int, tol: float, progress: bool
+    spec: "Specification",
+    observed: Observed,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    progress: bool = True,
 ) -> SeriesFit:
     y, regressors = observed.y.reshape(-1, observed.steps), regressors_of(spec, observed)
     limits, counts = read_limits(tol, max_steps), (~np.isnan(y)).sum(1)
@@ -43,9 +48,7 @@ def estimate(
         warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     # What least squares explains would only cost the search digits.
-    y = _without(y, faults) - np.vecdot(regressors, rough.coefficients[:, None])
-    if abs(spec.differencing.sum()) < 0.5:
-        y -= y[np.arange(len(y)), np.isnan(y).argmin(1), None]
+    y = spec.without_level(_without(y, faults) - np.vecdot(regressors, rough.coefficients[:, None]))
     marked, starts = _begin(spec, rough)
     route = spec.route(np.isnan(_between_ends(y)), _TYPICAL_EVALUATIONS)
     search = Search(QuasiNewton(), *limits, balances="sigma2" not in marked)
@@ -71,7 +74,7 @@ def _data_faults(
         for i in np.flatnonzero(counts < least)
     } | dict.fromkeys(
         np.flatnonzero(np.isinf(y).any(1)).tolist(),
-        "y holds an infinite value. Mark a missing value with NaN.",
+        f"y {INFINITE}",
     )
 
 

@@ -9,11 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
 from jaxfilter.core.arrays import check_count, check_level
-from jaxfilter.inference.sampling import simulate
-from jaxfilter.inference.steps import initial_belief
 from jaxfilter.models.state_space import StateSpaceModel
 from jaxfilter.timeseries.observed import Observed
 from jaxfilter.timeseries.routes import Estimates, General
@@ -111,7 +109,7 @@ class Forecasting:
             raise TypeError(f"Only a structural model has components, and this is {self.spec!r}.")
         loadings, errors = self.spec.loadings(), self._noise(self.observed)
         rows = np.stack([*loadings.values(), sum(loadings.values())])
-        smoothed = General(self.spec.build).smooth(self._each, errors, rows)
+        smoothed = General(self.spec).smooth(self._each, errors, rows)
         *parts, signal = map(Estimates, *(np.moveaxis(x, -1, 0) for x in smoothed))
         named = dict(zip(loadings, parts, strict=True))
         if self.observed.exog.size:
@@ -126,26 +124,28 @@ class Forecasting:
         """Draw the next `steps` values: one path, or [paths, steps]."""
         if self._is_batch:
             raise TypeError("simulate draws from one fit. Pick it with fits[i].")
-        observed, past = (
-            self.observed.with_future(check_count("steps", steps), exog),
-            self.observed.steps,
-        )
-        count = 1 if paths is None else check_count("paths", paths)
-        # A free draw's errors of forecast are those of the data too (Durbin and Koopman, 2002).
-        drawn = draw_errors(self.spec, self.values, key, observed.steps, count)
-        seen = np.where(np.isnan(observed.y), np.nan, drawn)
-        each = jax.tree.map(lambda x: x.repeat(count, 0), self._each)
-        drawn -= self.spec.route(np.isnan(seen), 1).predict(each, seen).mean
-        mean, variance = self._predict(observed)
+        past, count = self.observed.steps, 1 if paths is None else check_count("paths", paths)
+        observed = self.observed.with_future(check_count("steps", steps), exog)
+        errors, (mean, variance) = self._noise(observed), self._predict(observed)
+        route = self.spec.route(np.isnan(errors), 1)
+        drawn = route.draw(self._each, errors, int(steps), jax.random.split(key, count))
+        drawn = np.where(np.isinf(variance), np.nan, mean)[:, past:] + drawn
         if paths is not None:
             observed = dataclasses.replace(
-                observed, y=seen, which=np.arange(count), names=(*range(count),)
+                observed, y=drawn, which=np.arange(count), names=(*range(count),)
             )
-        return observed.labelled(np.where(np.isinf(variance), np.nan, mean + drawn)[:, past:], past)
+        return observed.labelled(drawn, past)
 
     def append(self, y: Any, exog: Any = None) -> "Forecaster":
         """The same parameters, with later observations added to the series."""
         return Forecaster(self.spec, self.values, self.observed.with_more(y, exog))
+
+    def __getitem__(self, index: Any) -> Any:
+        """One or some of a batch, by position or by a name that is text."""
+        if not self._is_batch:
+            raise TypeError("This is a single series, so it cannot be indexed.")
+        index = self.observed.position_of(index) if isinstance(index, str) else index
+        return jax.tree.map(lambda x: np.asarray(x)[index], self)
 
     def regression(self, observed: Observed) -> Float[np.ndarray, "series steps"]:
         slopes = np.concatenate([self.values["trend"], self.values["exog"]], -1)
@@ -204,7 +204,7 @@ class Forecaster(eqx.Module, Forecasting):
     @property
     @in_float64
     def log_likelihood(self) -> Float[np.ndarray, "*batch"]:
-        errors = self._noise(self.observed)
+        errors = self.spec.without_level(self._noise(self.observed))
         found = self.spec.route(np.isnan(errors), 1).log_likelihood(self._each, errors)
         return found if self._is_batch else found[0]
 
@@ -216,19 +216,3 @@ def regressors_of(spec: "Specification", observed: Observed) -> Float[np.ndarray
     exog = np.asarray(observed.exog if observed.y.ndim == 2 else observed.exog[None])
     trend = spec.trend_columns(observed.steps)
     return np.concatenate([np.broadcast_to(trend, (len(exog), *trend.shape)), exog], -1)
-
-
-def draw_errors(
-    spec: "Specification", params: dict, key: PRNGKeyArray, steps: int, count: int
-) -> Float[np.ndarray, "count steps"]:
-    without_regression = {name: x for name, x in params.items() if name not in ("trend", "exog")}
-    return np.array(_draw(spec, without_regression, key, steps, count))
-
-
-@eqx.filter_jit
-def _draw(spec: "Specification", params: dict, key: PRNGKeyArray, steps: int, count: int) -> Array:
-    model = spec.build(params)
-    start: Any = initial_belief(model)
-    model = StateSpaceModel(getattr(start, "finite", start), model.transition, model.observation)
-    keys = jax.random.split(key, count)
-    return jax.vmap(lambda key: simulate(model, key, steps).observations[:, 0])(keys)

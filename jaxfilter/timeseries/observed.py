@@ -10,11 +10,14 @@ from jaxtyping import Float, Int
 from jaxfilter.core.arrays import as_host_floats, check_shape
 from jaxfilter.timeseries.calendars import (
     Calendar,
-    has_dates,
+    holds_dates,
+    is_default,
     is_pandas,
     plain_label,
     read_calendar,
 )
+
+INFINITE = "holds an infinite value. Mark a missing value with NaN."
 
 
 class Observed(eqx.Module):
@@ -64,17 +67,17 @@ class Observed(eqx.Module):
 
     def with_more(self, y: Any, exog: Any) -> "Observed":
         """With later observations."""
-        values = as_host_floats(y, "y")
-        if self.y.ndim == 2 and self.names is not None and hasattr(y, "columns"):
-            values = _columns(y, self._series_names(), "y").T
+        is_named = self.y.ndim == 2 and self.names is not None and is_pandas(y)
+        values = by_name(y, self._series_names(), "y").T if is_named else as_host_floats(y, "y")
+        check_no_infinity(values, "y")
         values = values[..., None] if values.ndim < self.y.ndim else _as_rows(values, self.y.ndim)
         check_shape("y", values.shape, (*self.y.shape[:-1], "steps"))
         places = np.arange(values.shape[-1])
-        if self._shares_dates(y):
+        if self._can_locate(y) and y.ndim == self.y.ndim:
             places = self._locate(y, "y") - self.steps
-            if places.min() < 0:
+            if places.min(initial=0) < 0:
                 raise ValueError(
-                    f"{y.index[places.argmin()]} is not one of the dates after the end of the data."
+                    f"{y.index[places.argmin()]} is not a step after the end of the data."
                 )
         return self._extended(_on_grid(values, places), places, exog)
 
@@ -91,8 +94,13 @@ class Observed(eqx.Module):
         joined = np.concatenate([self.y, y], -1), np.concatenate([self.exog, rows], -2)
         return dataclasses.replace(self, y=joined[0], exog=joined[1])
 
-    def _shares_dates(self, other: Any) -> bool:
-        return self.calendar is not None and self.calendar.is_dated and has_dates(other)
+    def position_of(self, name: str) -> int:
+        if name not in (names := self._series_names()):
+            raise KeyError(f"No series is named {name!r}.")
+        return names.index(name)
+
+    def _can_locate(self, other: Any) -> bool:
+        return self.calendar is not None and self.calendar.can_locate(other)
 
     def _locate(self, other: Any, name: str) -> np.ndarray:
         assert self.calendar is not None
@@ -104,13 +112,16 @@ class Observed(eqx.Module):
 
 def read_observed(y: Any, exog: Any = None, batch: bool = False, name: str = "y") -> Observed:
     """A batch is [series, steps], or a DataFrame with dates for rows and series for columns."""
+    y = _series_in_columns(y, name) if batch and hasattr(y, "columns") else y
     values, calendar, names = as_host_floats(y, name), None, None
     if not values.size:
         raise ValueError(f"{name} has no rows: its shape is {values.shape}.")
-    by_column = batch and values.ndim == 2 and has_dates(y)
+    by_column = batch and hasattr(y, "columns")
     values = values.T if by_column else _as_rows(values, 1 + batch)
     other = "For one series, use fit" if batch else "For several series, use fit_each"
-    check_shape(name, values.shape, ("series", "steps")[not batch :], reason=f". {other}")
+    check_shape(
+        name, values.shape, ("series", "steps") if batch else ("steps",), reason=f". {other}"
+    )
     places = np.arange(values.shape[-1])
     if by_column or (is_pandas(y) and not batch):
         (calendar, places), names = read_calendar(y.index, name), _column_names(y)
@@ -121,17 +132,37 @@ def read_observed(y: Any, exog: Any = None, batch: bool = False, name: str = "y"
     return dataclasses.replace(observed, exog=_read_exog(observed, exog, values, places, 0))
 
 
+def check_no_infinity(values: np.ndarray, name: str) -> None:
+    if np.isinf(values).any():
+        raise ValueError(f"{name} {INFINITE}")
+
+
+def _series_in_columns(table: Any, name: str) -> Any:
+    """Or an array of rows, for a table that only wraps one."""
+    if holds_dates(table.index):
+        return table
+    if holds_dates(table.columns):
+        return table.T
+    if is_default(table.columns) and (is_default(table.index) or table.index.dtype.kind == "O"):
+        return as_host_floats(table, name)
+    raise ValueError(
+        f"Neither axis of {name} holds dates, so it is unclear which is time. Pass "
+        f"{name}.to_numpy().T if each column is a series, or {name}.to_numpy() if each row is."
+    )
+
+
 def _read_exog(
     like: Observed, exog: Any, y: np.ndarray, places: np.ndarray, first: int, needed: Any = None
 ) -> np.ndarray:
     """For the steps from `first` that `y` covers: by date, or else row by row at `places`."""
     if exog is None:
         return np.zeros((*y.shape, 0))
-    rows = as_host_floats(exog, "exog")
-    if like.exog_names and hasattr(exog, "columns"):
-        rows = _columns(exog, like.exog_names, "exog")
-    rows = rows.reshape(-1, 1) if rows.ndim < 2 else rows
-    if like._shares_dates(exog):
+    count = like.exog.shape[-1]
+    is_one_row = first > 0 and len(places) == 1 and count > 1 and np.shape(exog) == (count,)
+    is_named = like.exog_names and is_pandas(exog) and (exog.ndim == 2 or is_one_row)
+    rows = by_name(exog, like.exog_names, "exog") if is_named else as_host_floats(exog, "exog")
+    rows = rows if rows.ndim > 1 else rows.reshape((1, -1) if is_one_row else (-1, 1))
+    if like._can_locate(exog):
         places = like._locate(exog, "exog") - first
         inside = (places >= 0) & (places < y.shape[-1])
         rows, places = rows[inside], places[inside]
@@ -168,10 +199,11 @@ def _column_names(table: Any) -> tuple:
     return tuple(map(plain_label, table.columns if table.ndim == 2 else [table.name]))
 
 
-def _columns(table: Any, names: Any, name: str) -> np.ndarray:
-    present = _column_names(table)
+def by_name(table: Any, names: Any, name: str) -> np.ndarray:
+    """Those columns of a DataFrame, or those entries of a Series."""
+    present = tuple(map(plain_label, table.axes[-1]))
     if present == tuple(names):
         return as_host_floats(table, name)
     if absent := [x for x in names if present.count(x) != 1]:
-        raise ValueError(f"{name} must have one column {absent[0]!r}, but has {list(present)}.")
-    return as_host_floats(table.iloc[:, [*map(present.index, names)]], name)
+        raise ValueError(f"{name} must have {absent[0]!r} once, but has {list(present)}.")
+    return as_host_floats(table.take([*map(present.index, names)], axis=table.ndim - 1), name)

@@ -14,10 +14,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxfilter.core.arrays import as_float_array, as_host_floats, check_count, is_traced
 from jaxfilter.diagnostics import ChiSquare, portmanteau
-from jaxfilter.timeseries.calendars import has_dates, is_pandas
+from jaxfilter.timeseries.calendars import is_pandas, read_calendar
 from jaxfilter.timeseries.gaps import padded_size
 from jaxfilter.timeseries.lags import lengthen
-from jaxfilter.timeseries.observed import read_observed
+from jaxfilter.timeseries.observed import check_no_infinity, read_observed
 
 
 class Average(NamedTuple):
@@ -53,8 +53,8 @@ def autocorrelation(x: Any, lags: int) -> Float[Array, "*batch lags+1"]:
 
 
 def cross_correlation(x: Any, y: Any, lags: int) -> Float[Array, "*batch 2*lags+1"]:
-    """Of x[t + k] with y[t], for k from -`lags` to `lags`. Dated series are matched by date."""
-    if has_dates(x) and has_dates(y):
+    """Of x[t + k] with y[t], for k from -`lags` to `lags`. pandas labels are matched."""
+    if is_pandas(x) and is_pandas(y) and read_calendar(x.index, "x")[0].can_locate(y):
         x, y = x.align(y, axis=0)
     x, y = read_deviations(x, "x"), read_deviations(y, "y")
     if x.shape != y.shape:
@@ -90,8 +90,8 @@ def _read(x: Any, name: str) -> Any:
         x = as_host_floats(x, name)
     if not x.ndim or not x.size:
         raise ValueError(f"{name} has shape {x.shape}, but must be [..., steps].")
-    if not is_traced(x) and np.isinf(x).any():
-        raise ValueError(f"{name} holds an infinite value. Mark a missing value with NaN.")
+    if not is_traced(x):
+        check_no_infinity(x, name)
     return x
 
 

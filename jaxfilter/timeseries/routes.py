@@ -1,24 +1,34 @@
 """How a model of a series is computed: the interface, and the route through the core."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxfilter.core.status import reported
 from jaxfilter.inference.data import Data
+from jaxfilter.inference.filtering import forecast
 from jaxfilter.inference.methods import read_rule
 from jaxfilter.inference.outcome import load, solve
+from jaxfilter.inference.sampling import simulate
+from jaxfilter.inference.steps import initial_belief
+from jaxfilter.learning.coordinates import replace_marks
 from jaxfilter.learning.objective import Objective
-from jaxfilter.models.linear import Linear
+from jaxfilter.models.priors import Gaussian
 from jaxfilter.models.state_space import StateSpaceModel
 
+if TYPE_CHECKING:
+    from jaxfilter.timeseries.specification import Specification
+
 MOST_STATES = 128
+# An estimate is undetermined while it keeps more of a wide prior's variance than this.
+_MOST_OF_PRIOR = 1e-4
 
 
 class Estimates(NamedTuple):
@@ -45,48 +55,95 @@ class Route(eqx.Module):
     def smooth(self, params: dict, y: np.ndarray) -> Estimates:
         """Each gap, from all the data."""
 
+    @abc.abstractmethod
+    def draw(self, params: dict, y: np.ndarray, steps: int, keys: PRNGKeyArray) -> np.ndarray:
+        """For one series and each key, the errors of a forecast of its last `steps`, all gaps."""
+
 
 class General(Route):
-    build: Callable[[dict], StateSpaceModel]
+    spec: "Specification"
 
     def objective(self, marked: PyTree, y: np.ndarray, regressors: np.ndarray) -> Objective:
         inputs = np.where(np.isnan(y)[..., None], 0, regressors) if regressors.size else None
         data = Data(*jax.device_put((y[..., None], inputs)))
-        return Objective(marked, data, read_rule(None), self.build, None)
+        return _Objective(marked, data, read_rule(None), self.spec.build, None, spec=self.spec)
 
     def log_likelihood(self, params: dict, y: np.ndarray) -> np.ndarray:
-        (likelihoods, _), status = jax.device_get(_filter(self.build, params, y))
+        (likelihoods, _), status = jax.device_get(_filter(self.spec, params, y))
         return reported(likelihoods, status, separately=True)
 
     def predict(self, params: dict, y: np.ndarray) -> Estimates:
-        return jax.device_get(_filter(self.build, params, y))[0][1]
+        return jax.device_get(_filter(self.spec, params, y))[0][1]
 
     def smooth(self, params: dict, y: np.ndarray, loadings: np.ndarray | None = None) -> Estimates:
         """With `loadings`, those combinations of the states in place of the observation."""
-        return jax.device_get(_smooth(self.build, params, y, loadings))
+        return jax.device_get(_smooth(self.spec, params, y, loadings))
+
+    def draw(self, params: dict, y: np.ndarray, steps: int, keys: PRNGKeyArray) -> np.ndarray:
+        params = {name: x[0] for name, x in params.items()}
+        return np.asarray(_draw(self.spec, params, y[0, :-steps], steps, keys))
+
+
+class _Objective(Objective):
+    spec: "Specification" = eqx.field(kw_only=True)
+
+    def score(self, values: Sequence[Array]) -> tuple[Array, Array, Array]:
+        likelihood, *others = super().score(values)
+        return likelihood + self.spec.diffuse_shift(replace_marks(self.marked, values)), *others  # type: ignore[return-value]
+
+
+def draw_from_rest(
+    spec: "Specification", params: dict, key: PRNGKeyArray, steps: int
+) -> np.ndarray:
+    """The errors of a new series, whose diffuse states start at zero."""
+    params = {name: x for name, x in params.items() if name not in ("trend", "exog")}
+    return np.asarray(_draw(spec, params, None, steps, key[None]))[0]
 
 
 @eqx.filter_jit
 @eqx.filter_vmap(in_axes=(None, 0, 0))
-def _filter(build: Callable, params: dict, y: Array) -> tuple[tuple, Array]:
-    found = solve(load(build(params), Data(y), read_rule(None)), ["expected", "innovation_cov"])
-    predicted = Estimates(found["expected"][:, 0], found["innovation_cov"][:, 0, 0])
-    return (found["log_likelihood"], predicted), found["status"]
+def _filter(spec: "Specification", params: dict, y: Array) -> tuple[tuple, Array]:
+    found = _solve(spec.build(params), y, "expected", "innovation_cov")
+    variance = found["innovation_cov"][:, 0, 0]
+    if spec.prior_width(params) is not None:
+        earlier = jnp.cumsum(~jnp.isnan(y)) - ~jnp.isnan(y)
+        variance = jnp.where(earlier < spec.diffuse_count, jnp.inf, variance)
+    predicted = _estimates(spec, params, found["expected"][:, 0], variance)
+    return (found["log_likelihood"] + spec.diffuse_shift(params), predicted), found["status"]
 
 
 @eqx.filter_jit
 @eqx.filter_vmap(in_axes=(None, 0, 0, None))
-def _smooth(build: Callable, params: dict, y: Array, loadings: Array | None) -> Estimates:
-    model = build(params)
-    assert isinstance(model.observation, Linear)
-    found = solve(load(model, Data(y), read_rule(None)), ["smoothed_mean", "smoothed_cov"])
-    rows, noise = jax.tree.map(jnp.asarray, (model.observation.matrix, model.observation.cov))
-    rows, noise = (rows, noise) if loadings is None else (loadings, 0)
+def _smooth(spec: "Specification", params: dict, y: Array, loadings: Array | None) -> Estimates:
+    found = _solve(spec.build(params), y, "smoothed_mean", "smoothed_cov")
 
-    def combine(row: Array) -> Estimates:
+    def combine(row: Array, noise: Any = 0) -> Estimates:
         weights = row[:, None] * row
         variance = jnp.where(weights == 0, 0, weights * found["smoothed_cov"]).sum((1, 2)) + noise
-        mean = (found["smoothed_mean"] * row).sum(1)
-        return Estimates(mean, jnp.where(jnp.isfinite(variance), variance, jnp.inf))
+        return _estimates(spec, params, (found["smoothed_mean"] * row).sum(1), variance)
 
-    return combine(rows[0]) if loadings is None else jax.vmap(combine, out_axes=1)(rows)
+    if loadings is None:
+        return combine(*spec.errors(params)[2:])
+    return jax.vmap(combine, out_axes=1)(loadings)
+
+
+@eqx.filter_jit
+def _draw(spec: "Specification", params: dict, past: Any, steps: int, keys: PRNGKeyArray) -> Array:
+    model = spec.build(params)
+    if past is None:
+        start: Any = initial_belief(dataclasses.replace(model, prior=spec.errors(params)[0]))
+        cov = getattr(start, "finite", start).cov
+    else:
+        cov = forecast(model, past, 1).state.cov[0]  # type: ignore[index]
+    model = dataclasses.replace(model, prior=Gaussian(jnp.zeros(len(cov)), cov))
+    return jax.vmap(lambda key: simulate(model, key, steps).observations[:, 0])(keys)
+
+
+def _solve(model: StateSpaceModel, y: Array, *names: str) -> dict[str, Array]:
+    return solve(load(model, Data(y), read_rule(None)), names)
+
+
+def _estimates(spec: "Specification", params: dict, mean: Array, variance: Array) -> Estimates:
+    width = spec.prior_width(params)
+    determined = variance < (jnp.inf if width is None else _MOST_OF_PRIOR * width)
+    return Estimates(mean, jnp.where(determined, variance, jnp.inf))

@@ -121,7 +121,7 @@ class SARIMAX(Specification):
             ("", self.order, 1),
             ("seasonal_", self.seasonal_order, self.period),
         ):
-            names, (p, q) = (f"{prefix}ar", f"{prefix}ma"), order[:3:2]
+            names, (p, _, q, *_) = (f"{prefix}ar", f"{prefix}ma"), order
             *angles, left = guesses.from_moments(rough.changes, p, q, lag)
             first |= dict(zip(names, angles, strict=True))
             first["sigma2"] = first["sigma2"] + np.log(np.maximum(left, 1e-4))[:, None]
@@ -132,14 +132,16 @@ class SARIMAX(Specification):
     def route(self, missing: np.ndarray, passes: int) -> Route:
         """Each gap adds a regressor to the quick route; the core's step is cubic in the lags."""
         gaps, (ar, past, ma) = int(missing.sum(1).max()), self._degrees
-        lags, states = max(ar, ma + 1), max(ar, ma + 1) + past
+        width = max(ar, ma + 1)
+        states = width + past
         fits_in_memory = (missing.size + len(missing) * gaps) * gaps <= _MOST_GAP_ENTRIES
-        loss_per_step = gaps * (gaps + 3 * lags) / 2 - 100 - 2 * states**3
-        is_quicker = loss_per_step * missing.size * passes < _NANOSECONDS_TO_COMPILE
+        # Rough nanoseconds per step. The core also takes longer to compile.
+        quick, core = gaps * (gaps + 3 * width) / 2, 100 + 2 * states**3
+        is_quicker = (quick - core) * missing.size * passes < _NANOSECONDS_TO_COMPILE
         if fits_in_memory and (is_quicker or states > MOST_STATES):
             return Differenced(tuple(self.differencing.tolist()), self.period)
         if states <= MOST_STATES:
-            return General(self.build)
+            return General(self)
         raise ValueError(
             f"{self!r} has over {MOST_STATES} states, so series × (steps + gaps) × gaps may be at "
             f"most {_MOST_GAP_ENTRIES:,}, with the steps of a forecast as gaps. Here there are "

@@ -24,7 +24,6 @@ _STRONG_SEASON = 0.64
 _KPSS_LIMIT = 0.463  # at 5%
 _LEAST_ROOT = 1.01
 _LONGEST_SHORT_SEASON = 24
-_TOL, _MAX_STEPS = 1e-8, 500
 
 
 def auto_sarimax(
@@ -71,7 +70,7 @@ def auto_sarimax(
         scores |= {x: _score(spec(x), spec(limits), observed) for x in dict.fromkeys(waiting)}
         best = min(scores, key=lambda orders: (scores[orders], sum(orders)))
         waiting = [x for x in _neighbours(best, limits) if x not in scores]
-    return estimate(spec(best), observed, _MAX_STEPS, _TOL, progress=True)
+    return estimate(spec(best), observed)
 
 
 class _Padded(SARIMAX):
@@ -92,10 +91,11 @@ class _Padded(SARIMAX):
         return marks
 
     def guesses(self, rough: LeastSquares) -> list[dict[str, np.ndarray]]:
+        first, *others = super().guesses(rough)
         sizes = {name: mark.value.size for name, mark in self.wider.marks().items()}
         return [
             {name: x @ np.eye(x.shape[-1], sizes[name]) for name, x in guess.items()}
-            for guess in (super().guesses(rough) * 2)[:2]
+            for guess in (first, others[0] if others else first)
         ]
 
     def route(self, missing: np.ndarray, passes: int) -> Route:
@@ -105,7 +105,7 @@ class _Padded(SARIMAX):
 def _score(spec: SARIMAX, wider: SARIMAX, observed: Observed) -> float:
     """The AICc, or infinity for a model that cannot be fitted or is nearly degenerate."""
     try:
-        fit = estimate(_Padded(spec, wider), observed, _MAX_STEPS, _TOL, progress=False)
+        fit = estimate(_Padded(spec, wider), observed, progress=False)
     except ValueError:  # a fault that the simplest model shares is raised by the last fit
         return np.inf
     # Roots that nearly cancel on the unit circle gain likelihood, but forecast badly.
@@ -141,9 +141,15 @@ def _choose_differencing(
     y = lags.apply(lags.differences(seasonal_d, period), y[None])[0]
     if d is None:
         d = 0
-        while d < 2 and _kpss(np.diff(y, d)) > _KPSS_LIMIT:
+        while d < 2 and _kpss(_changes(y, d)) > _KPSS_LIMIT:
             d += 1
     return d, seasonal_d
+
+
+def _changes(y: np.ndarray, order: int) -> np.ndarray:
+    """Between neighbours, or if few of those were observed, across the gaps."""
+    near, across = np.diff(y, order), np.diff(y[~np.isnan(y)], order)
+    return near if 4 * (~np.isnan(near)).sum() >= len(across) else across
 
 
 def _residuals(y: np.ndarray, exog: np.ndarray) -> np.ndarray:

@@ -14,12 +14,13 @@ from jaxfilter.inference.filtering import log_likelihood
 from jaxfilter.learning.marks import Mark
 from jaxfilter.models.linear import Linear
 from jaxfilter.models.state_space import StateSpaceModel
-from jaxfilter.timeseries.estimation import estimate
-from jaxfilter.timeseries.forecasting import Forecaster, draw_errors, in_float64
-from jaxfilter.timeseries.observed import read_observed
+from jaxfilter.timeseries.calendars import is_pandas
+from jaxfilter.timeseries.estimation import MAX_STEPS, TOL, estimate
+from jaxfilter.timeseries.forecasting import Forecaster, in_float64
+from jaxfilter.timeseries.observed import Observed, by_name, check_no_infinity, read_observed
 from jaxfilter.timeseries.regression import LeastSquares
 from jaxfilter.timeseries.results import SeriesFit
-from jaxfilter.timeseries.routes import Route
+from jaxfilter.timeseries.routes import Route, draw_from_rest
 
 
 class Specification(eqx.Module):
@@ -30,8 +31,8 @@ class Specification(eqx.Module):
         y: Any,
         exog: Any = None,
         *,
-        max_steps: int = 500,
-        tol: float = 1e-8,
+        max_steps: int = MAX_STEPS,
+        tol: float = TOL,
         progress: bool = True,
     ) -> SeriesFit:
         """Maximise the exact likelihood, in float64 whatever JAX's setting.
@@ -48,8 +49,8 @@ class Specification(eqx.Module):
         y: Any,
         exog: Any = None,
         *,
-        max_steps: int = 500,
-        tol: float = 1e-8,
+        max_steps: int = MAX_STEPS,
+        tol: float = TOL,
         progress: bool = True,
     ) -> SeriesFit:
         """A separate `fit` for each series. One that fails gives a warning, and NaN.
@@ -64,9 +65,8 @@ class Specification(eqx.Module):
     def filter(self, params: dict, y: Any, exog: Any = None) -> Forecaster:
         """Apply given parameters to a series, to forecast it without a fit."""
         observed = read_observed(y, exog)
-        if np.isinf(observed.y).any():
-            raise ValueError("y holds an infinite value. Mark a missing value with NaN.")
-        return Forecaster(self, self._read_values(params, observed.exog.shape[-1]), observed)
+        check_no_infinity(observed.y, "y")
+        return Forecaster(self, self._read_values(params, observed), observed)
 
     def log_likelihood(self, params: dict, y: Any, exog: Any = None) -> Float[Array, "*batch"]:
         """Of `y` [..., steps] through the core, so it works under `jit`, `vmap` and `grad`."""
@@ -80,14 +80,14 @@ class Specification(eqx.Module):
         if (trend := self.trend_columns(y.shape[-1])).size or exog.size:
             trend = np.broadcast_to(trend, (*exog.shape[:-1], trend.shape[-1]))
             inputs = jnp.concatenate([trend, exog], -1, dtype=y.dtype)
-        return log_likelihood(self.build(params), y[..., None], inputs)
+        return log_likelihood(self.build(params), y[..., None], inputs) + self.diffuse_shift(params)
 
     @in_float64
     def simulate(self, params: dict, key: PRNGKeyArray, steps: int, exog: Any = None) -> np.ndarray:
         """Draw one series. States that have no stationary distribution start at zero."""
         observed = read_observed(np.zeros(check_count("steps", steps)), exog)
-        known = Forecaster(self, self._read_values(params, observed.exog.shape[-1]), observed)
-        return known.regression(observed)[0] + draw_errors(self, known.values, key, steps, 1)[0]
+        known = Forecaster(self, self._read_values(params, observed), observed)
+        return known.regression(observed)[0] + draw_from_rest(self, known.values, key, steps)
 
     def build(self, params: dict) -> StateSpaceModel:
         """The state-space model. Its inputs are the `trend_columns` and then the regressors."""
@@ -96,6 +96,21 @@ class Specification(eqx.Module):
         slopes = jnp.concatenate([params[x] for x in ("trend", "exog") if x in params])[None]
         sensor = Linear(row[None], noise, control=slopes if slopes.size else None)
         return StateSpaceModel(prior, transition, sensor)
+
+    def prior_width(self, params: dict) -> Array | None:
+        """The variance with which `build` starts the diffuse states, if not exactly diffuse."""
+        return None
+
+    def diffuse_shift(self, params: dict) -> Any:
+        """What the likelihood of `build`'s model lacks of the diffuse one."""
+        width = self.prior_width(params)
+        return 0 if width is None else self.diffuse_count * jnp.log(2 * np.pi * width) / 2
+
+    def without_level(self, y: np.ndarray) -> np.ndarray:
+        """Each series less its first value, if that leaves the likelihood as it is."""
+        if not np.isclose(self.differencing.sum(), 0):
+            return y
+        return y - y[np.arange(len(y)), np.isnan(y).argmin(1), None]
 
     def trend_columns(self, steps: int) -> Float[np.ndarray, "steps k"]:
         """The regressors of `params["trend"]`."""
@@ -137,7 +152,12 @@ class Specification(eqx.Module):
             if not ((low <= params[name]) & (params[name] <= high)).all():
                 raise ValueError(f"{name} is {params[name]}, but must lie from {low} to {high}.")
 
-    def _read_values(self, params: dict, regressors: int) -> dict[str, np.ndarray]:
+    def _read_values(self, params: dict, observed: Observed) -> dict[str, np.ndarray]:
+        regressors = observed.exog.shape[-1]
+        if observed.exog_names and is_pandas(params.get("exog")):
+            params = params | {
+                "exog": by_name(params["exog"], observed.exog_names, 'params["exog"]')
+            }
         self.least_observations(regressors)
         values = self._read(params, regressors, as_host_floats)
         if wrong := [name for name, value in values.items() if not np.isfinite(value).all()]:

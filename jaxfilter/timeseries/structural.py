@@ -8,16 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
+from jaxfilter.core.arrays import as_float_array
+from jaxfilter.core.rounding import epsilon
+from jaxfilter.inference.steps import initial_belief
 from jaxfilter.learning.marks import Mark, Positive
 from jaxfilter.models.linear import Linear
-from jaxfilter.models.priors import Diffuse, Stationary
+from jaxfilter.models.priors import Diffuse, Gaussian, Stationary
+from jaxfilter.models.state_space import StateSpaceModel
 from jaxfilter.timeseries import lags
 from jaxfilter.timeseries.regression import LeastSquares
 from jaxfilter.timeseries.routes import MOST_STATES, General, Route
 from jaxfilter.timeseries.specification import Specification
+
+_MOST_LOST_DIGITS = 0.4  # as a share of the type's
 
 
 class Structural(Specification):
@@ -62,6 +69,24 @@ class Structural(Specification):
             params["irregular"],
         )
 
+    def build(self, params: dict) -> StateSpaceModel:
+        model = super().build(params)
+        if (width := self.prior_width(params)) is None:
+            return model
+        start: Any = initial_belief(model)
+        cov = start.finite.cov + width * jnp.square(start.directions)
+        return StateSpaceModel(Gaussian(start.mean, cov), model.transition, model.observation)
+
+    def prior_width(self, params: dict) -> Array | None:
+        """Slow waves are alike to within rounding over the first steps, which an exactly diffuse
+        start must tell them apart by. The widest prior that the type can hold waits for more.
+        """
+        names = [name for name, mark in self.marks().items() if isinstance(mark, Positive)]
+        total = as_float_array([params[name] for name in names], "params").sum()
+        if _condition_at_first(self) < epsilon(total) ** -_MOST_LOST_DIGITS:
+            return None
+        return lax.stop_gradient(total) / epsilon(total)
+
     def marks(self) -> dict[str, Mark]:
         marks: dict[str, Mark] = {"irregular": Positive(np.ones(()))}
         return marks | {name: x for part in self._named for name, x in part.own_marks().items()}
@@ -83,7 +108,7 @@ class Structural(Specification):
                 f"{self!r} has {states} states, and the limit is {MOST_STATES}. Give a long Season "
                 "a few harmonics."
             )
-        return General(self.build)
+        return General(self)
 
     def least_observations(self, regressors: int) -> int:
         if (regressors > 0) != any(part.name == "regression" for part in self.parts):
@@ -116,6 +141,18 @@ class Structural(Specification):
         return np.flatnonzero(flags).tolist()
 
 
+@functools.lru_cache
+def _condition_at_first(spec: Structural) -> float:
+    """Of the map from the diffuse states to as many first observations."""
+    steps = np.arange(spec.diffuse_count)
+    if len(steps) < 2:
+        return 1
+    waves = 2 * np.pi * steps[:, None] * np.concatenate([x.frequencies for x in spec._blocks])
+    degree = sum(len(x.loading) for x in spec._blocks if x.name in ("level", "trend"))
+    columns = np.c_[steps[:, None] ** np.arange(degree), np.cos(waves), np.sin(waves)]
+    return float(np.linalg.cond(columns))
+
+
 class Component(Structural):
     """A block of states, of which `loading` reads the contribution to the series."""
 
@@ -137,6 +174,11 @@ class Component(Structural):
     @property
     def unit_roots(self) -> Float[np.ndarray, " lags"]:
         return np.ones(1)
+
+    @property
+    def frequencies(self) -> Float[np.ndarray, " waves"]:
+        """Of its diffuse waves, in cycles per step."""
+        return np.zeros(0)
 
     @abc.abstractmethod
     def motion(self, params: dict) -> tuple[Any, Float[Array, " states"]]:
@@ -169,6 +211,14 @@ class Sum(Structural):
                     f"{self!r} has {repeated[0]!r} twice. Leave one out, or give a cycle, season "
                     "or autoregression another name=."
                 )
+
+        waves = np.sort(np.concatenate([part.frequencies for part in self.terms]))
+        if len(shared := waves[1:][np.isclose(waves[1:], waves[:-1], rtol=1e-9, atol=0)]):
+            raise ValueError(
+                f"Two seasons in {self!r} have a wave of period {1 / shared[0]:g}, which no data "
+                "can share out between them. Leave out the shorter, or give the longer fewer "
+                "harmonics."
+            )
 
     @property
     def parts(self) -> tuple[Component, ...]:

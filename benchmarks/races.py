@@ -44,6 +44,7 @@ def run_races(races: dict[str, Race], peers: list[str]) -> None:
     print("| fit | library | log-likelihood | first call, s | warm, ms | speed-up | target |")
     print(f"|---|---|{'--:|' * 5}")
     warnings.filterwarnings("ignore", module="statsmodels")
+    warnings.filterwarnings("ignore", "near-cancellation")
     with jax.enable_x64(options.dtype == "float64"), jax.default_matmul_precision("highest"):
         for name in options.only:
             report(name, races[name], options.dtype)

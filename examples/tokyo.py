@@ -14,10 +14,15 @@ JMA_DATES = {"年月日": "%Y/%m/%d", "年月": "%Y/%m"}
 
 
 def read_tidy(path: Path) -> pd.Series:
-    table = pd.read_csv(path, index_col=0, encoding="utf-8-sig").dropna(how="all")
-    if "temp_c" not in table or table.index.name is None:
-        raise ValueError("its first line must name the dates and then temp_c, with commas between")
-    return table["temp_c"].set_axis(pd.to_datetime(table.index.astype(str), format="ISO8601"))
+    table = pd.read_csv(path, encoding="utf-8-sig", dtype=str, skipinitialspace=True)
+    table = table.dropna(how="all").rename(columns=lambda name: name.strip().lower())
+    when = table.columns.intersection(["date", "month"])
+    if "temp_c" not in table or len(when) != 1:
+        raise ValueError("its first line must name date or month, and temp_c, with commas between")
+    dates = pd.to_datetime(table[when[0]], format="ISO8601", errors="coerce")
+    if dates.hasnans:
+        raise ValueError(f"{table[when[0]][dates.isna()].iloc[0]!r} is not a date like 2024-12-31")
+    return table["temp_c"].set_axis(dates)
 
 
 def read_jma(path: Path) -> pd.Series:
@@ -68,7 +73,7 @@ def forecast(temperature: pd.Series) -> None:
     save(figure, "tokyo.png")
 
 
-parser.add_argument("file", type=Path, help="a CSV file of ISO dates and temp_c, monthly or daily")
+parser.add_argument("file", type=Path, help="a CSV file with the columns month or date, and temp_c")
 parser.add_argument(
     "--jma", action="store_true", help="it is a Japan Meteorological Agency download"
 )

@@ -24,7 +24,7 @@ from jaxfilter.timeseries.regression import LeastSquares
 from jaxfilter.timeseries.routes import MOST_STATES, General, Route
 from jaxfilter.timeseries.specification import Specification
 
-_MOST_LOST_DIGITS = 0.4  # as a share of the type's
+_WORST_CONDITION = 1e6
 
 
 class Structural(Specification):
@@ -81,10 +81,9 @@ class Structural(Specification):
         """Slow waves are alike to within rounding over the first steps, which an exactly diffuse
         start must tell them apart by. The widest prior that the type can hold waits for more.
         """
-        names = [name for name, mark in self.marks().items() if isinstance(mark, Positive)]
-        total = as_float_array([params[name] for name in names], "params").sum()
-        if _condition_at_first(self) < epsilon(total) ** -_MOST_LOST_DIGITS:
+        if _condition_at_first(self) < _WORST_CONDITION:
             return None
+        total = as_float_array([params[name] for name in self._variances], "params").sum()
         return lax.stop_gradient(total) / epsilon(total)
 
     def marks(self) -> dict[str, Mark]:
@@ -92,7 +91,7 @@ class Structural(Specification):
         return marks | {name: x for part in self._named for name, x in part.own_marks().items()}
 
     def guesses(self, rough: LeastSquares) -> list[dict[str, np.ndarray]]:
-        variances = [name for name, mark in self.marks().items() if isinstance(mark, Positive)]
+        variances = self._variances
         shared = dict.fromkeys(variances, np.log(rough.variance / len(variances) / 100)[:, None])
         options = [part.own_guesses() for part in self._named]
         # Two cycles must not start alike.
@@ -122,6 +121,10 @@ class Structural(Specification):
         for name, mark in self.marks().items():
             if isinstance(mark, lags.Lags):
                 lags.check_stationary(name, params[name])
+
+    @property
+    def _variances(self) -> list[str]:
+        return [name for name, mark in self.marks().items() if isinstance(mark, Positive)]
 
     @property
     def _named(self) -> list["Component"]:

@@ -59,6 +59,10 @@ def test_regressors_are_matched_by_date_and_name():
     y = (2 * exog.a - exog.b)[2:20].drop(exog.index[5])
     known = AR.filter(PARAMS | {"exog": [2, -1]}, y, exog[::-1])
     close(known.forecast(3, exog[["b", "a"]]).mean, (2 * exog.a - exog.b)[20:23])
+    close(
+        AR.log_likelihood(known.params, y + 1, exog[["b", "a"]]),
+        AR.filter(known.params, y + 1, exog).log_likelihood,
+    )
     assert known.params["exog"].to_dict() == {"a": 2, "b": -1}
     with pytest.raises(ValueError, match="no finite value of 'a' at 2021-04-09"):
         known.forecast(11, exog)

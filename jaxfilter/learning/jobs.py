@@ -96,10 +96,8 @@ class Fits(eqx.Module):
         each: Callable = best
         for _ in self.batch:
             each = jax.vmap(each)
-        shape, columns = (
-            (*self.batch, self.starts.shape[-2]),
-            (reports, history, np.arange(self.count)),
-        )
+        shape = *self.batch, self.starts.shape[-2]
+        columns = reports, history, np.arange(self.count)
         return each(*jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), columns))
 
     def _objective(self, job: Int[Array, ""]) -> Objective:

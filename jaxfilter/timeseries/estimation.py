@@ -69,13 +69,11 @@ def _data_faults(
 ) -> dict[int, str]:
     least = spec.least_observations(regressors)
     model = f"{spec!r}{f' with {regressors} regressors' * (regressors > 0)}"
-    return {
+    short = {
         int(i): f"Too few observations: y has {counts[i]}, but {model} needs at least {least}."
         for i in np.flatnonzero(counts < least)
-    } | dict.fromkeys(
-        np.flatnonzero(np.isinf(y).any(1)).tolist(),
-        f"y {INFINITE}",
-    )
+    }
+    return short | {int(i): f"y {INFINITE}" for i in np.flatnonzero(np.isinf(y).any(1))}
 
 
 def _design_faults(observed: Observed, rough: LeastSquares) -> dict[int, str]:

@@ -66,14 +66,13 @@ class Forecasting:
     @property
     def model(self) -> StateSpaceModel:
         """`spec.build(params)`, in JAX's current precision."""
-        return (eqx.filter_vmap(self.spec.build) if self._is_batch else self.spec.build)(
-            self.values
-        )
+        build = eqx.filter_vmap(self.spec.build) if self._is_batch else self.spec.build
+        return build(self.values)
 
     @property
     def y(self) -> Any:
         """The series, with NaN for skipped dates."""
-        return self.observed.labelled(self.observed.y.copy())
+        return self.observed.labelled(np.array(self.observed.y))
 
     def forecast(self, steps: int, exog: Any = None) -> Prediction:
         """The next `steps` values. A model with regressors needs theirs for those steps."""
@@ -97,7 +96,7 @@ class Forecasting:
     @in_float64
     def fill_gaps(self) -> Prediction:
         """The series, with each gap estimated from all the data. Elsewhere `std` is zero."""
-        y, errors = self._rows(self.observed.y), self._noise(self.observed)
+        y, errors = np.atleast_2d(self.observed.y), self._noise(self.observed)
         mean, variance = self.spec.route(np.isnan(errors), 1).smooth(self._each, errors)
         mean = np.where(np.isnan(y), mean + self.regression(self.observed), y)
         return self._labelled(Estimates(mean, np.where(np.isnan(y), variance, 0)))
@@ -165,12 +164,9 @@ class Forecasting:
     def _failed(self) -> np.ndarray:
         return np.isnan(np.column_stack([*self._each.values()])).any(1, keepdims=True)
 
-    def _rows(self, array: np.ndarray) -> np.ndarray:
-        return np.atleast_2d(np.asarray(array))
-
     def _noise(self, observed: Observed) -> Float[np.ndarray, "series steps"]:
         """The series less its regression."""
-        return np.where(self._failed, 0, self._rows(observed.y) - self.regression(observed))
+        return np.where(self._failed, 0, np.atleast_2d(observed.y) - self.regression(observed))
 
     @in_float64
     def _predict(self, observed: Observed) -> Estimates:

@@ -70,10 +70,12 @@ class Specification(eqx.Module):
 
     def log_likelihood(self, params: dict, y: Any, exog: Any = None) -> Float[Array, "*batch"]:
         """Of `y` [..., steps] through the core, so it works under `jit`, `vmap` and `grad`."""
+        if is_pandas(y):
+            observed = read_observed(y, exog, batch=y.ndim == 2 and y.shape[1] > 1)
+            y, exog = observed.y, np.where(np.isnan(observed.y)[..., None], 0, observed.exog)
+            params = _in_order(params, observed)
         y, inputs = as_float_array(y, "y"), None
-        exog = (
-            jnp.zeros((y.shape[-1], 0), y.dtype) if exog is None else as_float_array(exog, "exog")
-        )
+        exog = as_float_array(np.zeros((y.shape[-1], 0)) if exog is None else exog, "exog")
         exog = exog.reshape(-1, 1) if exog.ndim < 2 else exog
         check_shape("exog", exog.shape[-2:], (y.shape[-1], "regressors"))
         params = self._read(params, exog.shape[-1], as_float_array)
@@ -154,12 +156,8 @@ class Specification(eqx.Module):
 
     def _read_values(self, params: dict, observed: Observed) -> dict[str, np.ndarray]:
         regressors = observed.exog.shape[-1]
-        if observed.exog_names and is_pandas(params.get("exog")):
-            params = params | {
-                "exog": by_name(params["exog"], observed.exog_names, 'params["exog"]')
-            }
         self.least_observations(regressors)
-        values = self._read(params, regressors, as_host_floats)
+        values = self._read(_in_order(params, observed), regressors, as_host_floats)
         if wrong := [name for name, value in values.items() if not np.isfinite(value).all()]:
             raise ValueError(f"{wrong[0]} is {values[wrong[0]]}, but must be finite.")
         self.check_values(values)
@@ -183,3 +181,10 @@ class Specification(eqx.Module):
     def __repr__(self) -> str:
         settings = (f"{x.name}={getattr(self, x.name)!r}" for x in dataclasses.fields(self))
         return f"{type(self).__name__}({', '.join(settings)})"
+
+
+def _in_order(params: dict, observed: Observed) -> dict:
+    """With named coefficients in the order of the regressors."""
+    if not (observed.exog_names and is_pandas(params.get("exog"))):
+        return params
+    return params | {"exog": by_name(params["exog"], observed.exog_names, 'params["exog"]')}

@@ -98,6 +98,6 @@ def _obstacle(model: StateSpaceModel, name: str, mark: Mark) -> str | None:
 
 def _is_in_blocks(mark: Mark) -> bool:
     free = ~mark.held
-    between = mark.held & (free.any(0) | free.any(1)[:, None])
+    between = mark.held & (free.any(0) | free.any(1, keepdims=True))
     whole = ((free @ free) == free).all()
     return bool(whole and (is_traced(mark) or not np.asarray(mark.value)[between].any()))

@@ -21,7 +21,7 @@ from jaxfilter.learning.coordinates import replace_marks
 from jaxfilter.learning.objective import Objective
 from jaxfilter.timeseries import lags
 from jaxfilter.timeseries.arma import innovations
-from jaxfilter.timeseries.gaps import Gaps, find_gaps, padded_size, roughly_filled
+from jaxfilter.timeseries.gaps import find_gaps, padded_size, roughly_filled
 from jaxfilter.timeseries.routes import Estimates, Route
 
 _LENGTHS_PER_OCTAVE = 8
@@ -80,7 +80,7 @@ class Differenced(Route):
         smoothed, is_gap = Estimates(filled.copy(), np.zeros_like(y)), gaps.places >= 0
         spreads = cov.diagonal(0, 1, 2)
         smoothed.mean[missing] += shifts[is_gap]
-        smoothed.variance[missing] = np.where(_undetermined(gaps), np.inf, scale * spreads)[is_gap]
+        smoothed.variance[missing] = np.where(gaps.undetermined, np.inf, scale * spreads)[is_gap]
         return predicted, smoothed, scale[..., None] * cov
 
 
@@ -150,7 +150,3 @@ def _for_each(function: partial, period: int, *arguments: PyTree) -> PyTree:
 def _pad(array: np.ndarray, value: float = 0) -> np.ndarray:
     extra = padded_size(array.shape[1], _LENGTHS_PER_OCTAVE) - array.shape[1]
     return np.pad(array, [(0, 0), (0, extra), (0, 0)], constant_values=value)
-
-
-def _undetermined(gaps: Gaps) -> np.ndarray:
-    return ((abs(gaps.mix) > 1e-9) & (gaps.first_rows < 0)[:, None]).any(-1)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import numpy as np
@@ -57,7 +57,7 @@ def estimate(
 
     found = dataclasses.replace(
         _with_regression(found, marked, rough, regressors.shape[-1] - observed.exog.shape[-1]),
-        observations=np.maximum(counts - spec.diffuse_count, 0),  # type: ignore[arg-type]
+        observations=cast(Any, np.maximum(counts - spec.diffuse_count, 0)),
         _history=found._history[:, : found.steps.max() + 1].copy(),
     )
     found = found if observed.y.ndim == 2 else found[0]

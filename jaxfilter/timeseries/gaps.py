@@ -28,6 +28,10 @@ class Gaps(NamedTuple):
     mix: Float[np.ndarray, "series k k"]
     vague: Bool[np.ndarray, "series rows"]
 
+    @property
+    def undetermined(self) -> Bool[np.ndarray, "series k"]:
+        return np.asarray(((abs(self.mix) > _ZERO) & (self.first_rows < 0)[:, None]).any(-1))
+
 
 def roughly_filled(values: np.ndarray, missing: Bool[np.ndarray, "series steps"]) -> np.ndarray:
     """With the value before each gap, or the one after it at the start."""

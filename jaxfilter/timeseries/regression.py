@@ -63,7 +63,7 @@ def least_squares(y: np.ndarray, regressors: np.ndarray, delta: np.ndarray) -> L
         weak = abs(triangle.diagonal(0, 1, 2)) <= least
         if missing.any() and np.isfinite(regressors).all():
             # Filling gaps hides that differencing removes a regressor.
-            unfilled = np.linalg.qr(lags.apply(delta, regressors), "r")
+            unfilled = np.asarray(np.linalg.qr(lags.apply(delta, regressors), "r"))
             weak |= abs(unfilled.diagonal(0, 1, 2)) <= least
         redundant = np.where(weak.any(1), weak.argmax(1), -1)
         basis = np.linalg.inv(np.where(weak.any(1)[:, None, None], np.eye(size), triangle))

@@ -72,6 +72,16 @@ def test_many_slow_waves_are_least_squares():
     close(std**2, variance * (1 + last @ np.linalg.solve(gram, last[0])), 1e-5)
 
 
+def test_waves_that_regular_gaps_hide():
+    """Two days of each week are never seen, so the others' means are all that can be known."""
+    y = np.random.default_rng(0).normal(size=(20, 7)) + np.arange(7)
+    y[:, 5:] = NAN
+    fit = (jf.Level(stochastic=False) + jf.Season(7, 3, stochastic=False)).fit(y.ravel())
+    assert fit.converged
+    close(fit.params["irregular"], y[:, :5].var(0, ddof=1).mean(), 1e-5)
+    close(fit.forecast(7).mean, y.mean(0), 1e-6)
+
+
 def test_simulated_futures_have_the_moments_of_the_forecast():
     known = jf.Level().filter({"level": 1469.1, "irregular": 15099}, nile())
     paths, (mean, std) = known.simulate(jax.random.key(0), 5, paths=10_000), known.forecast(5)

@@ -106,8 +106,8 @@ _MESSAGES = {
     ),
     Status.NO_DATA: "ys holds only missing values, so there is nothing to learn from.",
     Status.ALIKE_STATES: (
-        "The first observations can hardly tell the diffuse states apart, as with slow waves, so "
-        "rounding may spoil the results. Use a wide Gaussian prior, or a structural model."
+        "The first observations can hardly tell the diffuse states apart, as with slow or equal "
+        "waves, so rounding may spoil the results. Use a wide Gaussian prior, or Season."
     ),
 }
 _WARNINGS = {

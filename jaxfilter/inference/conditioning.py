@@ -1,4 +1,4 @@
-"""Notice diffuse states that the first observations cannot tell apart, though later ones can."""
+"""Notice diffuse states that only rounding would tell apart in the first observations."""
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,10 @@ _LEAST_SINGULAR_VALUE = 1e-12
 
 
 def are_alike_at_first(system: System) -> Bool[Array, " #series"]:
-    """Their singular values fade into rounding, where an unobservable state's drop at once."""
+    """Either their singular values fade into rounding, or some vanish among states that turn.
+
+    Other unobservable states cancel exactly, and do no harm.
+    """
     flat, rows = system.start.flat, system.rows
     if flat is None or rows.functions or flat.shape[-1] not in _CHECKED_SIZES:
         return jnp.zeros(1, bool)
@@ -37,5 +40,7 @@ def _fade(
         seen *= reciprocal(abs(seen).max(axis, keepdims=True))
     values = jnp.linalg.svd(jnp.where(jnp.isfinite(seen), seen, 0), compute_uv=False)
     values, eps = values / values[0], epsilon(values)
-    lost = (jnp.arange(len(values)) < flat.sum()) & (values < max(4 * eps, _LEAST_SINGULAR_VALUE))
-    return lost.any() & ((values > 16 * eps) & (values < eps**0.5)).any()
+    least = max(4 * eps, _LEAST_SINGULAR_VALUE)
+    lost = (jnp.arange(len(values)) < seen.any(0).sum()) & (values < least)
+    turning = (moves[0] * moves[0].T < 0) & seen.any(0)
+    return lost.any() & (((values > 16 * eps) & (values < eps**0.5)).any() | turning.any())

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from jaxfilter.timeseries.specification import Specification
 
 MOST_STATES = 128
+# A key of the parameters during a fit, in which a wide prior must not move with the others.
+WIDTH = "prior_width"
 # An estimate is undetermined while it keeps more of a wide prior's variance than this.
 _MOST_OF_PRIOR = 1e-4
 

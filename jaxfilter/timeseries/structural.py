@@ -21,10 +21,8 @@ from jaxfilter.models.priors import Diffuse, Gaussian, Stationary
 from jaxfilter.models.state_space import StateSpaceModel
 from jaxfilter.timeseries import lags
 from jaxfilter.timeseries.regression import LeastSquares
-from jaxfilter.timeseries.routes import MOST_STATES, General, Route
+from jaxfilter.timeseries.routes import MOST_STATES, WIDTH, General, Route
 from jaxfilter.timeseries.specification import Specification
-
-_WORST_CONDITION = 1e6
 
 
 class Structural(Specification):
@@ -78,11 +76,13 @@ class Structural(Specification):
         return StateSpaceModel(Gaussian(start.mean, cov), model.transition, model.observation)
 
     def prior_width(self, params: dict) -> Array | None:
-        """Slow waves are alike to within rounding over the first steps, which an exactly diffuse
-        start must tell them apart by. The widest prior that the type can hold waits for more.
+        """An exactly diffuse start tells waves apart by rounding if they are slow, or if gaps
+        hide one. The widest prior that the type can hold waits for the data to do so.
         """
-        if _condition_at_first(self) < _WORST_CONDITION:
+        if not any(getattr(part, "harmonics", None) for part in self.parts):
             return None
+        if WIDTH in params:
+            return params[WIDTH]
         total = as_float_array([params[name] for name in self._variances], "params").sum()
         return lax.stop_gradient(total) / epsilon(total)
 
@@ -142,18 +142,6 @@ class Structural(Specification):
     def _diffuse_states(self) -> list[int]:
         flags = [part.is_diffuse for part in self._blocks for _ in part.loading]
         return np.flatnonzero(flags).tolist()
-
-
-@functools.lru_cache
-def _condition_at_first(spec: Structural) -> float:
-    """Of the map from the diffuse states to as many first observations."""
-    steps = np.arange(spec.diffuse_count)
-    if len(steps) < 2:
-        return 1
-    waves = 2 * np.pi * steps[:, None] * np.concatenate([x.frequencies for x in spec._blocks])
-    degree = sum(len(x.loading) for x in spec._blocks if x.name in ("level", "trend"))
-    columns = np.c_[steps[:, None] ** np.arange(degree), np.cos(waves), np.sin(waves)]
-    return float(np.linalg.cond(columns))
 
 
 class Component(Structural):

@@ -3,8 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
-from scipy.linalg import block_diag, expm
 
 import jaxfilter as jf
 from tests.helpers import NAN, close, walk
@@ -160,18 +158,3 @@ def test_a_transition_ignores_row_zero():
     agrees(
         jf.smooth(model, [1, 12, 23], [NAN, 10, 10]).mean[:, 0], [0.923077, 11.769231, 22.384615]
     )
-
-
-def test_diffuse_states_that_are_alike_at_first_are_reported():
-    def waves(periods, seen=6):
-        turns = [expm(2 * np.pi / x * np.array([[0, 1], [-1, 0]])) for x in periods]
-        motion, row = block_diag(1, *turns), np.r_[1, [1, 0] * seen, [0, 0] * (6 - seen)] * 1e-9
-        return jf.StateSpaceModel(jf.Diffuse(13), jf.Linear(motion, 0), jf.Linear([row], 1))
-
-    ys = np.random.default_rng(0).normal(size=40)
-    for periods in 365.25 / np.arange(1, 7), [4, 4, 7, 8, 9, 10]:
-        with pytest.warns(jf.PrecisionWarning, match="hardly tell the diffuse states apart"):
-            jf.log_likelihood(waves(periods), ys)
-    # Neither quick waves, nor those that are not seen at all, are a matter of rounding.
-    for seen in 6, 4:
-        assert np.isfinite(jf.log_likelihood(waves(range(3, 9), seen), ys))

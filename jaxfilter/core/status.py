@@ -41,7 +41,6 @@ class Status(enum.IntFlag):
     DIVERGED = enum.auto()
     COLLAPSED = enum.auto()
     NO_DATA = enum.auto()
-    ALIKE_STATES = enum.auto()
 
 
 class PrecisionWarning(RuntimeWarning):
@@ -105,17 +104,12 @@ _MESSAGES = {
         "Use more particles, and give the observation noise in every direction."
     ),
     Status.NO_DATA: "ys holds only missing values, so there is nothing to learn from.",
-    Status.ALIKE_STATES: (
-        "The first observations can hardly tell the diffuse states apart, as with slow or equal "
-        "waves, so rounding may spoil the results. Use a wide Gaussian prior, or Season."
-    ),
 }
 _WARNINGS = {
     Status.DIVERGED: DivergenceWarning,
     Status.COLLAPSED: DivergenceWarning,
     Status.LOW_PRECISION: PrecisionWarning,
     Status.COARSE_TIMES: PrecisionWarning,
-    Status.ALIKE_STATES: PrecisionWarning,
 }
 for _part, _cov in _COVARIANCES.items():
     _MESSAGES |= {

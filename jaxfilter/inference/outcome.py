@@ -11,7 +11,6 @@ from jaxfilter.core.angles import wrap
 from jaxfilter.core.rounding import COARSEST_SPACING, epsilon
 from jaxfilter.core.status import Status, first_of, flag
 from jaxfilter.inference.assembly import as_observation_rows, assemble, prepare
-from jaxfilter.inference.conditioning import are_alike_at_first
 from jaxfilter.inference.data import Data
 from jaxfilter.inference.methods import Rule
 from jaxfilter.inference.sweep import sweep
@@ -59,7 +58,6 @@ def solve(problem: Problem, names: Sequence[str], keep_last: int | None = None) 
         failed |= jnp.isnan(outputs["expected"]).any((1, 2))
     status |= flag(Status.INFINITE_DATA, infinite)
     trouble = explain(not rows.functions, failed, outputs.pop("stalled"), outputs["coarseness"])
-    trouble = first_of(trouble, flag(Status.ALIKE_STATES, are_alike_at_first(system)))
     outputs["status"] = add_trouble(status, trouble)
     return {name: x.reshape((*batch, *x.shape[1:])) for name, x in outputs.items()}
 

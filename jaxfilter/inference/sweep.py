@@ -18,7 +18,8 @@ from jaxfilter.inference.backward import SMOOTHED, run_smoother
 from jaxfilter.inference.feedback import run_feedback
 from jaxfilter.inference.forward import begin, run_forward, totals
 from jaxfilter.inference.score import is_gradient, run_score
-from jaxfilter.inference.system import Plan, System
+from jaxfilter.inference.system import Plan, Start, System
+from jaxfilter.inference.widening import may_be_alike, widen
 
 _TOTALS = ("log_likelihood", "coarseness", "stalled")
 # Beyond this many numbers in a function, a gradient for each series costs too much.
@@ -127,22 +128,37 @@ class Sweep:
         # A sample is a function of the factors themselves, so those are differentiated.
         dense &= system.last_draws is None
 
+        can_share = rule is None and batching.count_series((stages, start.noise, start.flat)) == 1
+        same_gaps = can_share and (len(rows.y) == 1 or _have_same_gaps(rows.y))
+        shift: Array | float = 0
+        if may_be_alike(system):
+            start, shift = widen(system, series, same_gaps, _normalised_innovations)
+
         def run(shared: bool, settles: bool = constant) -> Outputs:
             heavy = bool(rows.functions)
             lanes = xla.group_size(series, size, shared, settles, heavy) if tuned else series
             passes = partial(
                 _run_passes, plan=Plan(schedule, lanes, shared, dense, rule), names=names
             )
-            return batching.in_groups(passes, system, lanes, schedule.one_kernel)
+            noise, flat = jax.tree.map(lambda x: x[:1] if shared else x, start[1:])
+            started = system._replace(start=Start(start.mean, noise, flat))
+            return batching.in_groups(passes, started, lanes, schedule.one_kernel)
 
-        if rule is not None or batching.count_series((stages, start.noise, start.flat)) > 1:
-            return run(shared=False)
-        if len(rows.y) == 1:
-            return run(shared=True)
-        same_gaps = _have_same_gaps(rows.y)
-        return lax.cond(
-            same_gaps, lambda: run(shared=True), lambda: run(shared=False, settles=False)
-        )
+        if isinstance(same_gaps, bool):
+            outputs = run(shared=same_gaps)
+        else:
+            outputs = lax.cond(
+                same_gaps, lambda: run(shared=True), lambda: run(shared=False, settles=False)
+            )
+        return {name: x + shift if name == "log_likelihood" else x for name, x in outputs.items()}
+
+
+def _normalised_innovations(system: System) -> Float[Array, "series steps sensors"]:
+    """Of series with the same covariances, by the loop that compiles soonest."""
+    series, steps, _ = system.rows.y.shape
+    plan = Plan(Schedule(steps, steps, False, False, False), series, True, False, None)
+    passes = partial(_run_passes, plan=plan, names=("normalised",))
+    return batching.in_groups(passes, system, series, False)["normalised"]
 
 
 def _have_same_gaps(ys: Float[Array, "series steps sensors"]) -> Bool[Array, ""]:

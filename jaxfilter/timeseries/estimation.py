@@ -18,7 +18,6 @@ from jaxfilter.timeseries.forecasting import in_float64, regressors_of
 from jaxfilter.timeseries.observed import INFINITE, Observed, regressor_name
 from jaxfilter.timeseries.regression import Coefficients, LeastSquares, least_squares
 from jaxfilter.timeseries.results import SeriesFit
-from jaxfilter.timeseries.routes import WIDTH
 
 if TYPE_CHECKING:
     from jaxfilter.timeseries.specification import Specification
@@ -51,10 +50,9 @@ def estimate(
     # What least squares explains would only cost the search digits.
     y = spec.without_level(_without(y, faults) - np.vecdot(regressors, rough.coefficients[:, None]))
     marked, starts = _begin(spec, rough)
-    width = {WIDTH: rough.variance / np.finfo(float).eps}
     route = spec.route(np.isnan(_between_ends(y)), _TYPICAL_EVALUATIONS)
     search = Search(QuasiNewton(), *limits, balances="sigma2" not in marked)
-    objective = route.objective(marked | width, y, regressors)
+    objective = route.objective(marked, y, regressors)
     jobs = Fits(objective, starts, search, True, own_marks=True)
     found = jax.device_get(jobs.conclude(*iterate(jobs, progress)))
 

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
@@ -18,7 +17,6 @@ from jaxfilter.inference.methods import read_rule
 from jaxfilter.inference.outcome import load, solve
 from jaxfilter.inference.sampling import simulate
 from jaxfilter.inference.steps import initial_belief
-from jaxfilter.learning.coordinates import replace_marks
 from jaxfilter.learning.objective import Objective
 from jaxfilter.models.priors import Gaussian
 from jaxfilter.models.state_space import StateSpaceModel
@@ -27,10 +25,6 @@ if TYPE_CHECKING:
     from jaxfilter.timeseries.specification import Specification
 
 MOST_STATES = 128
-# A key of the parameters during a fit, in which a wide prior must not move with the others.
-WIDTH = "prior_width"
-# An estimate is undetermined while it keeps more of a wide prior's variance than this.
-_MOST_OF_PRIOR = 1e-4
 
 
 class Estimates(NamedTuple):
@@ -68,7 +62,7 @@ class General(Route):
     def objective(self, marked: PyTree, y: np.ndarray, regressors: np.ndarray) -> Objective:
         inputs = np.where(np.isnan(y)[..., None], 0, regressors) if regressors.size else None
         data = Data(*jax.device_put((y[..., None], inputs)))
-        return _Objective(marked, data, read_rule(None), self.spec.build, None, spec=self.spec)
+        return Objective(marked, data, read_rule(None), self.spec.build, None)
 
     def log_likelihood(self, params: dict, y: np.ndarray) -> np.ndarray:
         (likelihoods, _), status = jax.device_get(_filter(self.spec, params, y))
@@ -86,14 +80,6 @@ class General(Route):
         return np.asarray(_draw(self.spec, params, y[0, :-steps], steps, keys))
 
 
-class _Objective(Objective):
-    spec: "Specification" = eqx.field(kw_only=True)
-
-    def score(self, values: Sequence[Array]) -> tuple[Array, Array, Array]:
-        likelihood, *others = super().score(values)
-        return likelihood + self.spec.diffuse_shift(replace_marks(self.marked, values)), *others  # type: ignore[return-value]
-
-
 def draw_from_rest(
     spec: "Specification", params: dict, key: PRNGKeyArray, steps: int
 ) -> np.ndarray:
@@ -107,11 +93,11 @@ def draw_from_rest(
 def _filter(spec: "Specification", params: dict, y: Array) -> tuple[tuple, Array]:
     found = _solve(spec.build(params), y, "expected", "innovation_cov")
     variance = found["innovation_cov"][:, 0, 0]
-    if spec.prior_width(params) is not None:
+    if spec.vast_variance(params) is not None:
         earlier = jnp.cumsum(~jnp.isnan(y)) - ~jnp.isnan(y)
         variance = jnp.where(earlier < spec.diffuse_count, jnp.inf, variance)
     predicted = _estimates(spec, params, found["expected"][:, 0], variance)
-    return (found["log_likelihood"] + spec.diffuse_shift(params), predicted), found["status"]
+    return (found["log_likelihood"], predicted), found["status"]
 
 
 @eqx.filter_jit
@@ -146,6 +132,6 @@ def _solve(model: StateSpaceModel, y: Array, *names: str) -> dict[str, Array]:
 
 
 def _estimates(spec: "Specification", params: dict, mean: Array, variance: Array) -> Estimates:
-    width = spec.prior_width(params)
-    determined = variance < (jnp.inf if width is None else _MOST_OF_PRIOR * width)
+    vast = spec.vast_variance(params)
+    determined = variance < (jnp.inf if vast is None else vast)
     return Estimates(mean, jnp.where(determined, variance, jnp.inf))

@@ -20,7 +20,7 @@ from jaxfilter.timeseries.forecasting import Forecaster, in_float64
 from jaxfilter.timeseries.observed import Observed, by_name, check_no_infinity, read_observed
 from jaxfilter.timeseries.regression import LeastSquares
 from jaxfilter.timeseries.results import SeriesFit
-from jaxfilter.timeseries.routes import WIDTH, Route, draw_from_rest
+from jaxfilter.timeseries.routes import Route, draw_from_rest
 
 
 class Specification(eqx.Module):
@@ -82,8 +82,7 @@ class Specification(eqx.Module):
         if (trend := self.trend_columns(y.shape[-1])).size or exog.size:
             trend = np.broadcast_to(trend, (*exog.shape[:-1], trend.shape[-1]))
             inputs = jnp.concatenate([trend, exog], -1, dtype=y.dtype)
-        y = y if self.prior_width(params) is None else self.without_level(y)
-        return log_likelihood(self.build(params), y[..., None], inputs) + self.diffuse_shift(params)
+        return log_likelihood(self.build(params), y[..., None], inputs)
 
     @in_float64
     def simulate(self, params: dict, key: PRNGKeyArray, steps: int, exog: Any = None) -> np.ndarray:
@@ -100,21 +99,15 @@ class Specification(eqx.Module):
         sensor = Linear(row[None], noise, control=slopes if slopes.size else None)
         return StateSpaceModel(prior, transition, sensor)
 
-    def prior_width(self, params: dict) -> Array | None:
-        """The variance with which `build` starts the diffuse states, if not exactly diffuse."""
+    def vast_variance(self, params: dict) -> Array | None:
+        """What counts as undetermined, if the states may be too alike for an infinite variance."""
         return None
 
-    def diffuse_shift(self, params: dict) -> Any:
-        """What the likelihood of `build`'s model lacks of the diffuse one."""
-        width = self.prior_width(params)
-        return 0 if width is None else self.diffuse_count * jnp.log(2 * np.pi * width) / 2
-
-    def without_level(self, y: Any) -> Any:
+    def without_level(self, y: np.ndarray) -> np.ndarray:
         """Each series less its first value, if that leaves the likelihood as it is."""
         if not np.isclose(self.differencing.sum(), 0):
             return y
-        xp: Any = np if isinstance(y, np.ndarray) else jnp
-        return y - xp.take_along_axis(y, xp.isnan(y).argmin(-1, keepdims=True), -1)
+        return y - np.take_along_axis(y, np.isnan(y).argmin(-1, keepdims=True), -1)
 
     def trend_columns(self, steps: int) -> Float[np.ndarray, "steps k"]:
         """The regressors of `params["trend"]`."""
@@ -168,7 +161,7 @@ class Specification(eqx.Module):
     def _read(self, params: dict, regressors: int | None, convert: Any) -> dict:
         """With an empty array for each that is left out. If `regressors` is None, any number."""
         shapes = {name: mark.value.shape for name, mark in self.marks().items()} | {"exog": (0,)}
-        if unknown := params.keys() - shapes.keys() - {"trend", WIDTH}:
+        if unknown := params.keys() - shapes.keys() - {"trend"}:
             raise ValueError(f"{self!r} has no {sorted(unknown)}. Its parameters are {[*shapes]}.")
         shapes["exog"] = (np.size(params.get("exog", ())) if regressors is None else regressors,)
         if regressors is not None or np.size(params.get("trend", ())):

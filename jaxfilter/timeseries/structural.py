@@ -8,20 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
 from jaxfilter.core.arrays import as_float_array
 from jaxfilter.core.rounding import epsilon
-from jaxfilter.inference.steps import initial_belief
 from jaxfilter.learning.marks import Mark, Positive
 from jaxfilter.models.linear import Linear
-from jaxfilter.models.priors import Diffuse, Gaussian, Stationary
-from jaxfilter.models.state_space import StateSpaceModel
+from jaxfilter.models.priors import Diffuse, Stationary
 from jaxfilter.timeseries import lags
 from jaxfilter.timeseries.regression import LeastSquares
-from jaxfilter.timeseries.routes import MOST_STATES, WIDTH, General, Route
+from jaxfilter.timeseries.routes import MOST_STATES, General, Route
 from jaxfilter.timeseries.specification import Specification
 
 
@@ -67,24 +64,11 @@ class Structural(Specification):
             params["irregular"],
         )
 
-    def build(self, params: dict) -> StateSpaceModel:
-        model = super().build(params)
-        if (width := self.prior_width(params)) is None:
-            return model
-        start: Any = initial_belief(model)
-        cov = start.finite.cov + width * jnp.square(start.directions)
-        return StateSpaceModel(Gaussian(start.mean, cov), model.transition, model.observation)
-
-    def prior_width(self, params: dict) -> Array | None:
-        """An exactly diffuse start tells waves apart by rounding if they are slow, or if gaps
-        hide one. The widest prior that the type can hold waits for the data to do so.
-        """
+    def vast_variance(self, params: dict) -> Array | None:
         if not any(getattr(part, "harmonics", None) for part in self.parts):
             return None
-        if WIDTH in params:
-            return params[WIDTH]
         total = as_float_array([params[name] for name in self._variances], "params").sum()
-        return lax.stop_gradient(total) / epsilon(total)
+        return total * epsilon(total) ** -0.75
 
     def marks(self) -> dict[str, Mark]:
         marks: dict[str, Mark] = {"irregular": Positive(np.ones(()))}

@@ -1,0 +1,68 @@
+"""Diffuse states that the first observations can hardly tell apart, against least squares."""
+
+import jax
+import numpy as np
+import pytest
+from scipy.linalg import block_diag, expm
+
+import jaxfilter as jf
+from tests.helpers import close
+
+STEPS, DAYS = 700, np.arange(700)
+PERIODS = {
+    "slow": 365.25 / np.arange(1, 6),
+    "slow and quick": [7, 3.5, 365.25, 182.625, 121.75],
+    "equal": [4, 4, 7, 8, 9],
+    "hidden by the gaps": 12 / np.arange(1, 6),
+}
+
+
+def waves(periods, variance=1.0):
+    """A level and five waves, beside a diffuse state that is never seen."""
+    turns = [expm(2 * np.pi / x * np.array([[0, 1], [-1, 0]])) for x in periods]
+    motion, sensor = block_diag(1, *turns, 1), jf.Linear([np.r_[1, [1, 0] * 5, 0]], variance)
+    return jf.StateSpaceModel(jf.Diffuse(12), jf.Linear(motion, 0), sensor)
+
+
+def least_squares(periods, y):
+    """The fitted values, the diffuse log-likelihood, and its slope in the noise's variance."""
+    angles, seen = 2 * np.pi * DAYS[:, None] / np.array(periods), ~np.isnan(y)
+    design = np.c_[np.ones(STEPS), np.cos(angles), np.sin(angles)][seen]
+    left, values, _ = np.linalg.svd(design, full_matrices=False)
+    left, values = left[:, values > 1e-9], values[values > 1e-9]
+    fitted, spare = left @ (left.T @ y[seen]), seen.sum() - len(values)
+    squares = np.square(y[seen] - fitted).sum()
+    likelihood = -(spare * np.log(2 * np.pi) + squares) / 2 - np.log(values).sum()
+    return fitted, likelihood, (squares - spare) / 2
+
+
+def two_series():
+    ys = 10 + 3 * np.sin(2 * np.pi * DAYS / 365.25) + np.random.default_rng(0).normal(size=(2, 700))
+    ys[1, DAYS % 12 > 7] = np.nan
+    return ys
+
+
+@pytest.mark.quick_compilation
+@pytest.mark.parametrize("periods", PERIODS.values(), ids=PERIODS)
+def test_the_smoother_is_least_squares(periods, dtype):
+    model, ys = waves(periods), two_series()
+    found = jf.smooth(model, ys[..., None])
+    tolerance = 1e-6 if dtype == "float64" else 3e-2
+    for y, mean, likelihood in zip(ys, found.mean, found.log_likelihood, strict=True):
+        fitted, expected, _ = least_squares(periods, y)
+        signal = np.asarray(mean)[~np.isnan(y)] @ np.asarray(model.observation.matrix[0])
+        np.testing.assert_allclose(signal, fitted, atol=tolerance, rtol=0)
+        np.testing.assert_allclose(likelihood, expected, atol=10 * tolerance, rtol=0)
+    assert np.isinf(found.std[..., -1]).all()
+
+
+@pytest.mark.quick_compilation
+def test_the_gradient_and_other_units():
+    periods, y = PERIODS["slow"], two_series()[0]
+    _, expected, slope = least_squares(periods, y)
+    for unit in 1.0, 1e-9:
+        likelihood, gradient = jax.value_and_grad(jf.log_likelihood)(
+            waves(periods, unit**2), y * unit
+        )
+        close(likelihood + (STEPS - 11) * np.log(unit), expected, 1e-8)
+        close(gradient.observation.cov * unit**2, slope, 1e-5)

@@ -40,6 +40,20 @@ from jaxfilter.models.nonlinear import Density, Nonlinear
 from jaxfilter.models.parameters import PerStep
 from jaxfilter.models.priors import Diffuse, DiffuseBelief, Gaussian, Stationary
 from jaxfilter.models.state_space import StateSpaceModel
+from jaxfilter.static import gaussian
+from jaxfilter.static.assessment import Assessment, assess, cramer_rao
+from jaxfilter.static.binomial_mixture import BinomialMixture
+from jaxfilter.static.estimate import Estimate
+from jaxfilter.static.estimators import (
+    linear_mmse,
+    maximum_a_posteriori,
+    maximum_likelihood,
+    sampled_mmse,
+)
+from jaxfilter.static.gaussian_mixture import GaussianMixture, fit_gaussian_mixture
+from jaxfilter.static.least_squares import least_squares, recursive_least_squares
+from jaxfilter.static.pca import PCA, pca
+from jaxfilter.static.probabilistic_pca import ProbabilisticPCA, probabilistic_pca
 from jaxfilter.timeseries.components import Autoregression, Cycle, Level, Regression, Season, Trend
 from jaxfilter.timeseries.forecasting import Forecaster, Prediction
 from jaxfilter.timeseries.processes import (
@@ -57,9 +71,12 @@ from jaxfilter.timeseries.selection import auto_sarimax
 from jaxfilter.timeseries.spectra import Spectrum, model_spectrum, power_spectrum
 
 __all__ = [
+    "PCA",
     "SARIMAX",
+    "Assessment",
     "Autoregression",
     "Average",
+    "BinomialMixture",
     "Bounded",
     "Caveat",
     "ChiSquare",
@@ -71,6 +88,7 @@ __all__ = [
     "Diffuse",
     "DiffuseBelief",
     "DivergenceWarning",
+    "Estimate",
     "Extended",
     "Filtered",
     "Fit",
@@ -78,6 +96,7 @@ __all__ = [
     "Forecaster",
     "Free",
     "Gaussian",
+    "GaussianMixture",
     "Level",
     "Linear",
     "Moments",
@@ -88,6 +107,7 @@ __all__ = [
     "Positive",
     "PrecisionWarning",
     "Prediction",
+    "ProbabilisticPCA",
     "Probability",
     "Regression",
     "Season",
@@ -105,33 +125,45 @@ __all__ = [
     "Trend",
     "Unscented",
     "UpdateInfo",
+    "assess",
     "auto_sarimax",
     "autocorrelation",
     "constant_acceleration",
     "constant_velocity",
     "coordinated_turn",
     "covariance_sequence",
+    "cramer_rao",
     "cross_correlation",
     "ensemble_average",
     "filter",
     "fit",
     "fit_each",
     "fit_em",
+    "fit_gaussian_mixture",
     "forecast",
+    "gaussian",
     "initial_belief",
+    "least_squares",
+    "linear_mmse",
     "ljung_box",
     "load",
     "log_likelihood",
+    "maximum_a_posteriori",
+    "maximum_likelihood",
     "model_spectrum",
     "nees",
     "nis",
     "partial_autocorrelation",
     "particle_filter",
+    "pca",
     "plot",
     "power_spectrum",
     "predict",
+    "probabilistic_pca",
     "range_bearing",
+    "recursive_least_squares",
     "sample_posterior",
+    "sampled_mmse",
     "save",
     "simulate",
     "smooth",

@@ -29,6 +29,13 @@ def as_host_floats(value: Any, name: str) -> Float[np.ndarray, "..."]:
     return _real(as_host_array, value, name).astype(np.float64)
 
 
+def as_real_array(value: Any, name: str) -> Any:
+    """Likewise, but what is not in JAX stays in NumPy, with its digits and without a copy."""
+    if isinstance(value, jax.Array) or is_traced(value):
+        return as_float_array(value, name)
+    return _real(as_host_array, value, name)
+
+
 def _real(convert: Callable, value: Any, name: str) -> Any:
     try:
         if (array := convert(value)).dtype.kind == "c":

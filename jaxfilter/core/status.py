@@ -41,6 +41,11 @@ class Status(enum.IntFlag):
     DIVERGED = enum.auto()
     COLLAPSED = enum.auto()
     NO_DATA = enum.auto()
+    INVALID_SAMPLES = enum.auto()
+    INVALID_WEIGHTS = enum.auto()
+    SINGULAR = enum.auto()
+    UNIDENTIFIABLE = enum.auto()
+    UNFINISHED = enum.auto()
 
 
 class PrecisionWarning(RuntimeWarning):
@@ -104,10 +109,16 @@ _MESSAGES = {
         "Use more particles, and give the observation noise in every direction."
     ),
     Status.NO_DATA: "ys holds only missing values, so there is nothing to learn from.",
+    Status.INVALID_SAMPLES: "x holds NaN, an infinite value, or one whose square overflows.",
+    Status.INVALID_WEIGHTS: "weights must be finite and not negative, and not all zero.",
+    Status.SINGULAR: "A matrix that has to be inverted is singular.",
+    Status.UNIDENTIFIABLE: "The data do not determine the unknowns.",
+    Status.UNFINISHED: "The search ended before it reached a maximum. Try another start.",
 }
 _WARNINGS = {
     Status.DIVERGED: DivergenceWarning,
     Status.COLLAPSED: DivergenceWarning,
+    Status.UNFINISHED: RuntimeWarning,
     Status.LOW_PRECISION: PrecisionWarning,
     Status.COARSE_TIMES: PrecisionWarning,
 }
@@ -138,15 +149,22 @@ def spoil(array: Array, status: Int[Array, "..."]) -> Array:
     return array * jnp.where(status == 0, 1, jnp.nan).astype(array.dtype)
 
 
-def reported(result: Result, status: Int[Array, "..."], separately: bool = False) -> Result:
+def reported(
+    result: Result,
+    status: Int[Array, "..."],
+    *,
+    separately: bool = False,
+    wording: dict[Status, str] | None = None,
+) -> Result:
     """Outside transformations, raise for the first fault, or else give the warnings.
 
     If the series were treated `separately`, a fault is a warning too, unless all have it.
+    `wording` replaces the messages that would name the arguments of a filter.
     """
     if is_traced((result, status)) or not (codes := np.asarray(status)).any():
         return result
     for bit in sorted((bit for bit in Status if (codes & bit).any()), key=_WARNINGS.__contains__):
-        message, affected = _MESSAGES[bit], np.argwhere(codes & bit)
+        message, affected = (_MESSAGES | (wording or {}))[bit], np.argwhere(codes & bit)
         if some := len(affected) < codes.size:
             message += f" This affects {len(affected)} series; the first is {affected[0].tolist()}."
         if bit not in _WARNINGS and not (separately and some):

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 # Later versions also export this from `xla_metadata`; JAX 0.10 has it only here.
@@ -40,6 +41,11 @@ _MOST_FITS_ON_A_GPU = 4096  # to bound the memory; not measured
 _WIDEST_CARRY = 4095
 _MOST_BLOCK_ENTRIES = 8192
 _SHORTEST_BLOCK = 16
+_ENTRIES_IN_CACHE = 24_576
+_ENTRIES_PER_PRODUCT = 1_280_000
+_ENTRIES_PER_TRANSFER = 256_000
+_ENTRIES_ON_A_GPU = 1 << 26  # to bound the memory; not measured
+_ALIGNMENT = 64
 _fillers = itertools.count()
 _COSTLY = set(
     """acos acosh asin asinh atan atan2 atanh cbrt cos cosh div erf erfc exp exp2 expm1 log log1p
@@ -258,3 +264,35 @@ def fits_side_by_side(count: int, has_lanes: bool) -> int:
 def count_segments(steps: int, entries: int) -> int:
     """Into how many segments to cut a series that stores `entries` numbers per step."""
     return min(math.ceil(steps * entries / _MOST_STORED_ENTRIES), math.isqrt(steps))
+
+
+def rows_per_block(width: int) -> int:
+    """For several operations on each row of a table, which take `width` numbers in all."""
+    on_cpu = jax.default_backend() == "cpu"
+    return max((_ENTRIES_IN_CACHE if on_cpu else _ENTRIES_ON_A_GPU) // width, 512)
+
+
+def rows_per_product(columns: int) -> int:
+    """For `sum_and_square`. More would need a buffer fresh from the operating system."""
+    on_cpu = jax.default_backend() == "cpu"
+    return 2 * max(
+        (_ENTRIES_PER_PRODUCT if on_cpu else _ENTRIES_ON_A_GPU) // (2 * columns), columns
+    )
+
+
+def rows_per_transfer(columns: int) -> int:
+    """Likewise for rows that NumPy prepares, while XLA works on the last ones."""
+    return 2 * max(_ENTRIES_PER_TRANSFER // (2 * columns), columns)
+
+
+def sum_and_square(rows: Array) -> tuple[Array, Array]:
+    """The sum of the rows, and rowsᵀ·rows. Only a batch of small products gets a thread each."""
+    parts = rows.reshape(2 - len(rows) % 2, -1, rows.shape[1])
+    return parts.sum((0, 1)), jnp.einsum("bni,bnj->bij", parts, parts, precision="highest").sum(0)
+
+
+def host_buffer(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty NumPy array, aligned so that the CPU takes it without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -30,7 +30,12 @@ def prepare(model: StateSpaceModel, *arrays: PyTree) -> tuple:
     """The model without marks, and the arrays, all in their common floating-point type."""
     if not isinstance(model, StateSpaceModel):
         raise TypeError(f"model must be a StateSpaceModel, but is {type(model).__name__}.")
-    everything = without_marks(model), *arrays
+    return cast(model, *arrays)
+
+
+def cast(*trees: PyTree) -> tuple:
+    """Likewise for any pytrees."""
+    everything = without_marks(trees)
     dtype = common_type(everything)
     return jax.tree.map(lambda x: jnp.asarray(x, dtype) if _is_real(x) else x, everything)
 

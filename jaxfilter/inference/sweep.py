@@ -121,7 +121,7 @@ class Sweep:
         """Run one covariance recursion for all series if they allow it."""
         rows, start, rule = system.rows, system.start, system.rule
         steps, series, size = rows.y.shape[1], batching.count_series(system), max(_sizes(system))
-        stages = [(stage.matrix, stage.noise) for stage in rows.stages] if rule is None else None
+        stages = [stage._replace(offset=None) for stage in rows.stages] if rule is None else None
         constant = rule is None and all(array.shape[1] == 1 for array in jax.tree.leaves(stages))
         tuned &= all(function.inlines for function in rows.functions)
         schedule = Schedule(steps, self.kept, tuned, constant, tuned and xla.is_small(size))

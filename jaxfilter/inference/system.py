@@ -44,11 +44,15 @@ class Local(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A linear map with noise. Its control inputs are folded into the offset."""
+    """A linear map with noise. Its control inputs are folded into the offset.
+
+    A transition's `forgetting` divides the covariance of the state before it moves.
+    """
 
     matrix: Float[Array, "..."]
     offset: Float[Array, "..."] | None
     noise: Noise
+    forgetting: Float[Array, "..."] | None = None
 
     @property
     def angles(self) -> Angles:

@@ -89,7 +89,10 @@ def observe(
 def advance(
     update: Update, transition: Stage | Local, dense: bool, careful: Careful
 ) -> tuple[Factor, Lookback]:
-    following, reversal = reverse(push(transition, update.filtered, dense), update.sources, careful)
+    filtered = update.filtered
+    if isinstance(transition, Stage) and transition.forgetting is not None:
+        filtered = filtered.with_basis(filtered.basis * lax.rsqrt(transition.forgetting))
+    following, reversal = reverse(push(transition, filtered, dense), update.sources, careful)
     lookback = Lookback(update.predicted.basis, update.source_gain, reversal, following.basis)
     return following, lookback
 

@@ -1,5 +1,6 @@
 """Expectation-maximisation as a descent, and the models that it can take."""
 
+import abc
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -21,6 +22,22 @@ from jaxfilter.models.priors import Stationary
 from jaxfilter.models.state_space import StateSpaceModel
 
 EM_STEPS = 50
+
+
+class SelfFitting(eqx.Module):
+    """A model from a layer above, such as a mixture, to which `fit_em` hands its arguments."""
+
+    @abc.abstractmethod
+    def fit_em(
+        self,
+        x: Any,
+        weights: Any,
+        starts: Any,
+        key: Any,
+        max_steps: int,
+        tol: float,
+        progress: bool,
+    ) -> Any: ...
 
 
 class _Relay(NamedTuple):
@@ -61,7 +78,9 @@ class ExpectationMaximisation(eqx.Module):
 
 def check_m_step(model: Any) -> None:
     if not isinstance(model, StateSpaceModel):
-        raise TypeError(f"fit_em takes a StateSpaceModel, but was given {type(model).__name__}.")
+        raise TypeError(
+            f"fit_em takes a StateSpaceModel or a mixture, but was given {type(model).__name__}."
+        )
     for name in ("transition", "observation"):
         if not isinstance(part := getattr(model, name), Linear):
             raise ValueError(

@@ -18,7 +18,7 @@ from jaxfilter.inference.data import Data, read_data
 from jaxfilter.inference.methods import Method, read_rule
 from jaxfilter.learning.coordinates import replace_marks
 from jaxfilter.learning.descents import Optimiser, QuasiNewton
-from jaxfilter.learning.em import EM_STEPS, ExpectationMaximisation, check_m_step
+from jaxfilter.learning.em import EM_STEPS, ExpectationMaximisation, SelfFitting, check_m_step
 from jaxfilter.learning.jobs import Algorithm, Fits
 from jaxfilter.learning.loop import iterate
 from jaxfilter.learning.minibatches import Minibatches
@@ -121,21 +121,25 @@ def fit_each(
 
 
 def fit_em(
-    model: StateSpaceModel,
+    model: StateSpaceModel | SelfFitting,
     ys: Any,
     inputs: Any = None,
     *,
+    weights: Any = None,
     starts: int | Sequence[PyTree] = 1,
     key: PRNGKeyArray | None = None,
     max_steps: int = 1000,
     tol: float = 1e-6,
     progress: bool = True,
 ) -> Fit:
-    """Maximise the log-likelihood of a linear model by EM. The arguments are `fit`'s.
+    """Maximise the log-likelihood of a linear model or a mixture by EM. The arguments are `fit`'s.
 
     Matrices, offsets, controls and the prior's mean may be marked `Free`, and covariances
     `Covariance` or `Positive`. EM crawls near a maximum and near a zero variance, so after
     50 steps `fit`'s search finishes the job. With `tol=0`, EM runs for as long as it gains.
+
+    A mixture runs EM alone, and learns everything if it has no marks. Its `weights` say how
+    often each row counts.
 
     Example:
         >>> import jaxfilter as jf
@@ -144,7 +148,13 @@ def fit_em(
         >>> print(f"{jf.fit_em(constant, [2, 4, 9]).model.observation.cov:.0f}")
         13
     """
+    if isinstance(model, SelfFitting):
+        if inputs is not None:
+            raise ValueError(f"inputs are given, but a {type(model).__name__} takes none.")
+        return model.fit_em(ys, weights, starts, key, max_steps, tol, progress)
     check_m_step(model)
+    if weights is not None:
+        raise ValueError("weights are given, but only a mixture's rows can have them.")
     objective = _objective(model, read_data(ys, inputs, None), None, None, None)
     limits = read_limits(tol, max_steps)
     balances = max_steps > EM_STEPS and (is_traced(tol) or tol > 0)

@@ -18,7 +18,7 @@ from jaxfilter.learning.marks import ANGLE_STRIDE, LOG_STRIDE, Mark, grown, odds
 
 
 class Covariance(Mark):
-    """Learn a covariance matrix. A vector or a number stays a diagonal.
+    """Learn a covariance matrix, or a stack of them. A vector or a number stays a diagonal.
 
     The coordinates are the logarithms of the variances, and the angles whose sines are
     the partial correlations (Pinheiro and Bates, 1996). Neither depends on units, and a
@@ -33,10 +33,13 @@ class Covariance(Mark):
 
     def __init__(self, value: Any, *, fixed: Any = None) -> None:
         super().__init__(value, fixed=fixed)
-        self.is_matrix = self.value.ndim == 2
+        self.is_matrix = self.value.ndim >= 2
 
     def __check_init__(self) -> None:
         shape = self.value.shape
+        if len(shape) == 3:
+            self._matrices()  # each checks itself
+            return
         check_shape("The value in Covariance", shape, shape[:1] * 2, ("size",), ())
         if (self.held != self.held.T).any():
             raise ValueError("fixed in Covariance must be symmetric.")
@@ -62,7 +65,11 @@ class Covariance(Mark):
 
     def _variances(self) -> Bool[np.ndarray, "..."]:
         shape = self.value.shape
-        return np.eye(shape[-1], dtype=bool) if self.is_matrix else np.ones(shape, bool)
+        return np.broadcast_to(np.eye(shape[-1], dtype=bool) if self.is_matrix else True, shape)
+
+    def _matrices(self) -> list["Covariance"]:
+        """Of a stack."""
+        return [Covariance(x, fixed=held) for x, held in zip(self.value, self.held, strict=True)]
 
     def _cells(self) -> Int[np.ndarray, " count"]:
         """Variances first, so that a survey has lifted a vanishing one before it turns an angle."""
@@ -70,6 +77,8 @@ class Covariance(Mark):
         return np.r_[np.flatnonzero(self._variances() & ~self.held), np.flatnonzero(below)]
 
     def _to_grid(self, value: Array) -> Array:
+        if value.ndim == 3:
+            return jnp.stack(list(map(Covariance._to_grid, self._matrices(), value)))
         diagonal = self._variances()
         logs = jnp.log(jnp.where(diagonal, value, 1) / jnp.where(diagonal, self.value, 1))
         if not self.is_matrix:
@@ -81,6 +90,8 @@ class Covariance(Mark):
     def _from_grid(self, grid: Array) -> Array:
         if not self.is_matrix:
             return grown(self.value, grid)
+        if grid.ndim == 3:
+            return jnp.stack(list(map(Covariance._from_grid, self._matrices(), grid)))
         diagonal = self._variances()
         variances = grown(jnp.diagonal(self.value), jnp.diagonal(grid))
         std = root(variances)

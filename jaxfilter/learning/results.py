@@ -32,7 +32,7 @@ class Fit(eqx.Module):
         stop: Why the fit stopped, as a `Stop`.
         steps: How many it took.
         status: Of each series under the fitted model.
-        observations: The number of time steps at which anything was observed.
+        observations: The number of time steps at which anything was observed, or of rows.
         parameter_count: How many numbers were free to change.
     """
 
@@ -54,7 +54,7 @@ class Fit(eqx.Module):
         return without_marks(self.marked)
 
     @property
-    def model(self) -> StateSpaceModel:
+    def model(self) -> Any:
         if not callable(self._built):
             return self.params if self._built is None else self._built
         if jnp.ndim(self.stop):

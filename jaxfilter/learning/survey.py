@@ -34,6 +34,7 @@ class Caveat(enum.IntEnum):
     BOUNDARY = 2
     NOT_CONVERGED = 3
     TOO_MANY_PARAMETERS = 4
+    NOT_COMPUTED = 5
 
 
 class _Side(NamedTuple):

@@ -22,6 +22,7 @@ _NOTES = {
     Caveat.BOUNDARY: "on a boundary",
     Caveat.NOT_CONVERGED: "not converged",
     Caveat.TOO_MANY_PARAMETERS: f"over {MOST_SURVEYED} parameters",
+    Caveat.NOT_COMPUTED: "",
 }
 _MOST_LISTED_ENTRIES = 64
 _MOST_LISTED_NAMES = 4

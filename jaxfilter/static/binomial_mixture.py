@@ -1,0 +1,134 @@
+"""Mixtures of counts of successes."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxfilter.core.arrays import as_float_array, check_shape, product
+from jaxfilter.core.rounding import reciprocal
+from jaxfilter.core.status import Status, flag
+from jaxfilter.learning.marks import Probability, Simplex
+from jaxfilter.models.parameters import as_fixed_parameter, without_marks
+from jaxfilter.static.latent import Improvement, updated
+from jaxfilter.static.mixture import (
+    MIXTURE_WORDING,
+    Mixture,
+    posterior,
+    read_mixing_weights,
+    reweigh,
+    seeds,
+)
+from jaxfilter.static.rows import in_blocks, on_host, sum_blocks
+
+
+class BinomialMixture(Mixture):
+    """A mixture of coins. Mark `weights` `Simplex` or `probabilities` `Probability` to learn
+    only that.
+
+    Args:
+        weights: [components], which sum to one.
+        probabilities: Of a success: [components], or [components, d] for d independent counts.
+        trials: Behind each count: one number, one for each row, or an array like the counts.
+
+    Example:
+        >>> import jaxfilter as jf
+        >>> coins = jf.BinomialMixture([0.5, 0.5], jf.Probability([0.6, 0.5]), trials=10)
+        >>> fit = jf.fit_em(coins, [5, 9, 8, 4, 7])
+        >>> print(*map("{:.2f}".format, fit.model.probabilities))
+        0.80 0.52
+    """
+
+    probabilities: Any
+    trials: Float[Array, "..."]
+    learned_as: ClassVar = {"weights": (Simplex,), "probabilities": (Probability,)}
+    wording: ClassVar = MIXTURE_WORDING | {
+        Status.INVALID_SAMPLES: "x must hold whole numbers from 0 to trials, and no NaN."
+    }
+
+    def __init__(self, weights: Any, probabilities: Any, trials: Any = 1) -> None:
+        self.weights = read_mixing_weights(weights)
+        self.probabilities = as_fixed_parameter(probabilities, "probabilities")
+        self.trials = as_float_array(trials, "trials")
+        count, chances = len(without_marks(self.weights)), without_marks(self.probabilities)
+        check_shape("probabilities", chances.shape, (count,), (count, "d"))
+        if (values := on_host(chances)) is not None and not (abs(values - 0.5) <= 0.5).all():
+            raise ValueError(f"probabilities must lie from 0 to 1, but are {values}.")
+        values = on_host(self.trials)
+        if values is not None and not (np.isfinite(values) & (values == abs(values.round()))).all():
+            raise ValueError(f"trials must hold whole numbers from 0 up, but is {values}.")
+
+    @property
+    def columns(self) -> int:
+        return math.prod(without_marks(self.probabilities).shape[1:])
+
+    @property
+    def _chances(self) -> Float[Array, "k d"]:
+        return self.probabilities.reshape(len(self.weights), -1)
+
+    def _trials(self, rows: int) -> Float[Array, "rows d"]:
+        options = (), (rows,), (rows, self.columns)
+        check_shape("trials", self.trials.shape, *options, reason=f" for {rows} rows")
+        trials = self.trials.reshape(rows, -1) if self.trials.ndim else self.trials
+        return jnp.broadcast_to(trials, (rows, self.columns))
+
+    def _log_densities(self, x: Array) -> tuple[Callable[[Array], Array], Array]:
+        """Each row becomes its successes, its failures, and the logarithm of their orderings."""
+        trials = self._trials(len(x))
+        orderings = (gammaln(trials + 1) - gammaln(x + 1) - gammaln(trials - x + 1)).sum(1)
+        return self._of_outcomes, jnp.column_stack([x, trials - x, orderings])
+
+    def _of_outcomes(self, block: Float[Array, "2*d+1 rows"]) -> Float[Array, "k rows"]:
+        chances = self._chances
+        never = jnp.hstack([chances == 0, chances == 1])
+        logs = (
+            jnp.log(jnp.where(chances == 0, 1, chances)),
+            jnp.log1p(-jnp.where(chances == 1, 0, chances)),
+        )
+        impossible = product(never.astype(block.dtype), block[:-1]) > 0
+        return jnp.where(impossible, -jnp.inf, product(jnp.hstack(logs), block[:-1]) + block[-1])
+
+    def _draw(self, key: PRNGKeyArray, labels: Int[Array, " count"]) -> Array:
+        counts = jax.random.binomial(key, self._trials(len(labels)), self._chances[labels])
+        return counts.reshape(-1, *self.probabilities.shape[1:])
+
+    def _faults(self, x: Array) -> Int[Array, ""]:
+        sound = (x >= 0) & (x <= self._trials(len(x))) & (x == jnp.round(x))
+        return flag(Status.INVALID_SAMPLES, ~sound.all())
+
+    def all_marked(self) -> Self:
+        marks = Simplex(self.weights), Probability(self.probabilities)
+        return updated(self, weights=marks[0], probabilities=marks[1])
+
+    def prepare(self, x: Array, weights: Array) -> tuple[tuple, Int[Array, ""]]:
+        width, outcomes = len(self.weights) + 2 * self.columns, self._log_densities(x)[1]
+        return (in_blocks(outcomes, width), in_blocks(weights, width, "constant")), self._faults(x)
+
+    def guess(self, x: Array, weights: Array, key: PRNGKeyArray) -> tuple[Self, Int[Array, ""]]:
+        # Laplace's rule keeps a start from ruling any outcome out.
+        rates, count = (x + 1) / (self._trials(len(x)) + 2), len(self.weights)
+        chosen, _, status = seeds(rates, weights, count, key)
+        chances = rates[chosen].reshape(self.probabilities.shape)
+        even = jnp.full_like(self.weights, 1 / count)
+        return updated(self, weights=even, probabilities=chances), status
+
+    def improve(self, data: tuple, held: Self) -> Improvement:
+        def sums(block: Array, weights: Array) -> tuple[Array, Array, Array]:
+            density, shares = posterior(self.weights, self._of_outcomes(block))
+            density, shares = (jnp.where(weights > 0, x * weights, 0) for x in (density, shares))
+            return density.sum(), shares.sum(1), product(shares, block[:-1].T)
+
+        height, counts, outcomes = sum_blocks(sums, *data)
+        weights, gain = reweigh(self.weights, counts, held.weights)
+        successes, failures = (x.reshape(self.probabilities.shape) for x in jnp.hsplit(outcomes, 2))
+        trials, old = successes + failures, self.probabilities
+        new = jnp.where(held.probabilities | (trials == 0), old, successes / trials)
+        middle = (new + old) / 2
+        gain += (trials * jnp.square(new - old) * reciprocal(middle * (1 - middle))).sum() / 2
+        model = updated(self, weights=weights, probabilities=new)
+        return Improvement(height, model, gain, jnp.array(False))

@@ -1,0 +1,25 @@
+"""What a static estimator returns."""
+
+from jaxtyping import Array, Int
+
+from jaxfilter.core.arrays import normal_quantile
+from jaxfilter.models.priors import Gaussian
+
+
+class Estimate(Gaussian):
+    """An estimate, `mean`, with the covariance of its error. It can serve as a prior.
+
+    Attributes:
+        status: Zero, or the bits of `Status` that say what went wrong.
+    """
+
+    status: Int[Array, ""]
+
+    def __init__(self, mean: Array, cov: Array, status: Int[Array, ""]) -> None:
+        super().__init__(mean, cov)
+        self.status = status
+
+    def interval(self, level: float = 0.95) -> tuple[Array, Array]:
+        """The lower and upper ends of each component's central interval."""
+        half_width = normal_quantile(level).astype(self.mean.dtype) * self.std
+        return self.mean - half_width, self.mean + half_width

@@ -1,0 +1,75 @@
+"""Read a table of samples, and work through it in blocks that stay in the cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxfilter.core import xla
+from jaxfilter.core.arrays import as_float_array, as_host_floats, check_shape, is_traced
+from jaxfilter.core.rounding import compensated_add
+from jaxfilter.core.status import Status, flag
+
+
+def as_rows(x: Any, columns: int | None = None) -> Any:
+    """An array as [rows, columns]. A vector is one column, or one row if more are expected."""
+    if x.ndim < 2 and columns in (None, 1, x.size):
+        x = x.reshape(-1, columns or 1) if x.size else x
+    if not x.size:
+        raise ValueError(f"x is empty: its shape is {x.shape}.")
+    hint = ". For several tables, use jax.vmap" * (x.ndim > 2)
+    check_shape("x", x.shape, ("rows", columns or "columns"), reason=hint)
+    return x
+
+
+def read_rows(x: Any, columns: int | None = None) -> Float[Array, "rows columns"]:
+    return as_rows(as_float_array(x, "x"), columns)
+
+
+def read_weights(weights: Any, rows: int) -> Float[Array, " rows"] | None:
+    if weights is None:
+        return None
+    weights = as_float_array(weights, "weights")
+    check_shape("weights", weights.shape, (rows,), reason=", with one for each row")
+    return weights
+
+
+def weight_faults(weights: Float[Array, " rows"]) -> Int[Array, ""]:
+    sound = (weights >= 0).all() & (weights.sum() > 0) & jnp.isfinite(weights.sum())
+    return flag(Status.INVALID_WEIGHTS, ~sound)
+
+
+def on_host(array: Any) -> Any:
+    """For a constructor's checks: the values in NumPy, or None if they are traced."""
+    return None if is_traced(array) else as_host_floats(array, "The array")
+
+
+def in_blocks(array: Float[Array, "rows ..."], width: int, padding: str = "edge") -> Array:
+    """As [blocks, ..., rows], for work that takes `width` numbers for each row."""
+    count = -(-len(array) // xla.rows_per_block(width))
+    length = -(-len(array) // count)
+    array = jnp.pad(
+        array, [(0, count * length - len(array))] + [(0, 0)] * (array.ndim - 1), padding
+    )
+    return jnp.moveaxis(array.reshape(count, length, *array.shape[1:]), 1, -1)
+
+
+def map_rows(function: Callable[[Array], Array], x: Array, width: int) -> Array:
+    """Apply a function of [columns, rows], whose result has the rows last too."""
+    blocks = jnp.moveaxis(lax.map(function, in_blocks(x, width)), -1, 1)
+    return blocks.reshape(-1, *blocks.shape[2:])[: len(x)]
+
+
+def sum_blocks(function: Callable[..., PyTree], *blocks: Array) -> PyTree:
+    if len(blocks[0]) == 1:
+        return function(*(x[0] for x in blocks))
+
+    def add(totals: list, block: tuple) -> tuple[list, None]:
+        return list(map(compensated_add, totals, jax.tree.leaves(function(*block)))), None
+
+    shapes, tree = jax.tree.flatten(jax.eval_shape(function, *(x[0] for x in blocks)))
+    totals, _ = lax.scan(add, [(jnp.zeros_like(x),) * 2 for x in shapes], blocks)
+    return jax.tree.unflatten(tree, [total for total, _ in totals])

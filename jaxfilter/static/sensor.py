@@ -1,0 +1,136 @@
+"""Repeated, independent measurements of a vector that does not change."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxfilter.core.angles import wrap
+from jaxfilter.core.arrays import check_shape
+from jaxfilter.core.factor import draw
+from jaxfilter.core.lanes import spread
+from jaxfilter.core.rounding import root
+from jaxfilter.core.status import Status, first_of, flag
+from jaxfilter.inference.drawing import normals_for
+from jaxfilter.inference.fields import Fields
+from jaxfilter.inference.linearisation import linearise
+from jaxfilter.inference.methods import Extended
+from jaxfilter.inference.stages import assemble_stage, count_outputs, takes_inputs
+from jaxfilter.inference.system import Curve, Stage
+from jaxfilter.models.linear import Linear
+from jaxfilter.models.nonlinear import Nonlinear
+from jaxfilter.static.whitening import Whitener, whitener
+
+Observation = Linear | Nonlinear
+
+
+class Sensor(NamedTuple):
+    """`part` has a lane for each measurement. `cov` holds diagonals, or else matrices."""
+
+    part: Stage | Curve
+    cov: Float[Array, "count m"] | Float[Array, "count m m"]
+    status: Int[Array, ""]
+
+    def tangent(self, x: Float[Array, " n"]) -> tuple[Float[Array, "count m"], Array]:
+        """The expected measurements at x, and their slopes [count, m, n]."""
+        count = len(self.cov)
+        local = linearise(Extended(), self.part, spread(x[:, None], count), None)
+        return local.value.T, jnp.moveaxis(spread(local.matrix, count), -1, 0)
+
+    def draw(self, x: Float[Array, " n"], key: PRNGKeyArray) -> Float[Array, "count m"]:
+        noise = self.part.noise
+        assert noise is not None
+        normals = normals_for(noise, key, len(self.cov))
+        diagonal = self.cov.ndim == 2
+        errors = root(noise.weights) * normals if diagonal else draw(noise.factor(False), normals)
+        return wrap(self.tangent(x)[0] + errors.T, self.part.angles, axis=1)
+
+
+class Readings(NamedTuple):
+    sensor: Sensor
+    ys: Float[Array, "count m"]
+    whiten: Whitener
+
+    @property
+    def status(self) -> Int[Array, ""]:
+        infinite = flag(Status.INFINITE_DATA, jnp.isinf(self.ys).any())
+        return first_of(self.sensor.status | infinite, flag(Status.SINGULAR, ~self.whiten.sound))
+
+    def rows(self, x: Float[Array, " n"]) -> tuple[Float[Array, "rows n"], Float[Array, " rows"]]:
+        """The slopes and the residuals at x, in units of the noise."""
+        expected, slopes = self.sensor.tangent(x)
+        residuals = jnp.where(self.whiten.observed, self.ys, 0) - expected
+        residuals = wrap(residuals, self.sensor.part.angles, axis=1)
+        return self.whiten(slopes), self.whiten(residuals[..., None])[:, 0]
+
+
+def check_observation(observation: Any, inputs: Any) -> None:
+    if not isinstance(observation, Observation):
+        raise TypeError(
+            f"observation must be Linear or Nonlinear, but is {type(observation).__name__}."
+        )
+    if inputs is not None and not takes_inputs(observation):
+        raise ValueError("inputs are given, but the observation takes none.")
+
+
+def as_measurements(
+    observation: Observation, like: Float[Array, " n"], ys: Array, inputs: Array | None
+) -> Float[Array, "count m"]:
+    """A vector is one measurement, unless a measurement is one number."""
+    if not ys.size:
+        raise ValueError(f"ys is empty: its shape is {ys.shape}.")
+    first = None if inputs is None else jnp.zeros((1, *inputs.shape[1:]), inputs.dtype)
+    size = count_outputs(_fields(observation, like, first, 1))
+    check_shape("ys", ys.shape, ("count", size), *([("count",), ()] if size == 1 else [(size,)]))
+    return ys.reshape(-1, size)
+
+
+def read_sensor(
+    observation: Observation, like: Float[Array, " n"], inputs: Array | None, count: int
+) -> Sensor:
+    """`like` has the size and the type of the unknown."""
+    if not getattr(observation, "additive", True):
+        raise ValueError("This needs an observation whose noise is additive. Use linear_mmse.")
+    fields = _fields(observation, like, inputs, count)
+    size = count_outputs(fields)
+    part = jax.tree.map(lambda x: jnp.moveaxis(x[0], 0, -1), assemble_stage(fields, size))
+    assert part.noise is not None
+    # A long diagonal must never become a matrix.
+    plain = getattr(observation, "driving", None) is None
+    diagonal = plain and fields.read("cov", (size, size), (size,), ()).ndim < 4
+    cov = spread(part.noise.weights if diagonal else part.noise.cov, count)
+    return Sensor(part, jnp.moveaxis(cov, -1, 0), fields.status[0])
+
+
+def read_readings(
+    observation: Observation, like: Float[Array, " n"], ys: Array, inputs: Array | None
+) -> Readings:
+    ys = as_measurements(observation, like, ys, inputs)
+    sensor = read_sensor(observation, like, inputs, len(ys))
+    return Readings(sensor, ys, whitener(sensor.cov, ~jnp.isnan(ys)))
+
+
+def input_rows(inputs: Array | None, count: int) -> Float[Array, "count inputs"] | None:
+    if inputs is None:
+        return None
+    check_shape(
+        "inputs",
+        inputs.shape,
+        (count, "inputs"),
+        (count,),
+        reason=", with a row for each measurement",
+    )
+    return inputs.reshape(count, -1)
+
+
+def _fields(observation: Observation, like: Array, inputs: Array | None, count: int) -> Fields:
+    rows = input_rows(inputs, count)
+    return Fields(
+        "observation",
+        observation,
+        len(like),
+        like.dtype,
+        count,
+        None if rows is None else rows[None],
+    )

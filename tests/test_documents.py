@@ -24,6 +24,11 @@ EXAMPLES = {
     "localisation": r"error 2\..*error 0\.[23].*error 0\.[23]",
     "sensor_fault": r"\[60, 130, 3.*alarm at step 3\d\d",
     "transforms": r"exact +mean y 0\.941.*y 1\.000.*y 0\.940.*y 0\.94",
+    "coins": r"step  1: 0\.713 0\.581.*step 10: 0\.797 0\.520",
+    "tightening": r"N = +10:.*N = 10000: mean off by 0\.0[0-3]",
+    "low_rank": r"rank  1: +39\..*rank 20: +6\.",
+    "fixed_target": r"likelihood +bias.{30}7\..*sampled MMSE +bias.{30}6\.",
+    "clusters": r"lowest BIC: 3 components",
 }
 
 

@@ -2,7 +2,9 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy.special import logsumexp
 from scipy.stats import binom, multivariate_normal
 
@@ -153,3 +155,14 @@ def test_units_and_collapse(float32):
 def test_errors(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_ellipses_hold_their_probability_and_names_stay_text():
+    mixture = jf.GaussianMixture([1], [[1, 2, 3]], [[[4, 0, -1], [0, 1, 0], [-1, 0, 1]]])
+    x = pd.DataFrame(
+        np.asarray(mixture.sample(jax.random.key(0), 4000).x), columns=["$a$", "b", "c"]
+    )
+    axes = jf.plot.clusters(mixture, x, columns=(0, 2), axes=Figure().subplots())
+    inside = [line.get_path().contains_points(x[["$a$", "c"]]).mean() for line in axes.lines[:2]]
+    close(inside, [0.5, 0.95], 0.02)
+    assert axes.get_xlabel() == r"\$a\$"

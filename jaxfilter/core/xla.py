@@ -42,8 +42,8 @@ _WIDEST_CARRY = 4095
 _MOST_BLOCK_ENTRIES = 8192
 _SHORTEST_BLOCK = 16
 _ENTRIES_IN_CACHE = 24_576
-_ENTRIES_PER_PRODUCT = 1_280_000
-_ENTRIES_PER_TRANSFER = 256_000
+_ENTRIES_PER_PRODUCT = 384_000
+_WIDEST_SPLIT_PRODUCT = 512
 _ENTRIES_ON_A_GPU = 1 << 26  # to bound the memory; not measured
 _ALIGNMENT = 64
 _fillers = itertools.count()
@@ -274,21 +274,23 @@ def rows_per_block(width: int) -> int:
 
 def rows_per_product(columns: int) -> int:
     """For `sum_and_square`. More would need a buffer fresh from the operating system."""
-    on_cpu = jax.default_backend() == "cpu"
-    return 2 * max(
-        (_ENTRIES_PER_PRODUCT if on_cpu else _ENTRIES_ON_A_GPU) // (2 * columns), columns
-    )
-
-
-def rows_per_transfer(columns: int) -> int:
-    """Likewise for rows that NumPy prepares, while XLA works on the last ones."""
-    return 2 * max(_ENTRIES_PER_TRANSFER // (2 * columns), columns)
+    entries = _ENTRIES_PER_PRODUCT if jax.default_backend() == "cpu" else _ENTRIES_ON_A_GPU
+    return 32 * max(entries // (32 * columns), columns // 8, 1)
 
 
 def sum_and_square(rows: Array) -> tuple[Array, Array]:
-    """The sum of the rows, and rowsᵀ·rows. Only a batch of small products gets a thread each."""
-    parts = rows.reshape(2 - len(rows) % 2, -1, rows.shape[1])
-    return parts.sum((0, 1)), jnp.einsum("bni,bnj->bij", parts, parts, precision="highest").sum(0)
+    """The sum of the rows, and rowsᵀ·rows.
+
+    A small product gets a second thread only as one of a batch, and fills the processor's
+    vectors only if short rows are laid side by side.
+    """
+    count, size = rows.shape
+    parts = 2 - count % 2 if size <= _WIDEST_SPLIT_PRODUCT else 1
+    abreast = math.gcd(count // parts, 8) if size <= 4 else 1
+    rows = rows.reshape(parts, -1, abreast * size)
+    squares = jnp.einsum("bni,bnj->bij", rows, rows, precision="highest").sum(0)
+    squares = jnp.trace(squares.reshape(abreast, size, abreast, size), axis1=0, axis2=2)
+    return rows.sum(1).reshape(-1, size).sum(0), squares
 
 
 def host_buffer(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

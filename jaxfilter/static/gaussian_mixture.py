@@ -19,6 +19,7 @@ from jaxfilter.learning.marks import Free, Mark, Positive, Simplex
 from jaxfilter.learning.matrix_marks import Covariance
 from jaxfilter.learning.results import Fit
 from jaxfilter.models.parameters import as_fixed_parameter, without_marks
+from jaxfilter.models.priors import Gaussian
 from jaxfilter.static.latent import Improvement, held_rows, learn, updated
 from jaxfilter.static.mixture import (
     MIXTURE_WORDING,
@@ -97,6 +98,12 @@ class GaussianMixture(Mixture):
     @property
     def columns(self) -> int:
         return math.prod(without_marks(self.means).shape[1:])
+
+    @property
+    def components(self) -> list[Gaussian]:
+        plain = without_marks(self)
+        covs = [plain.covs] * len(plain.weights) if self.covariance == "tied" else plain.covs
+        return list(map(Gaussian, plain._centres, covs))
 
     @property
     def _has_matrices(self) -> bool:

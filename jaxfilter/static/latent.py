@@ -26,7 +26,7 @@ from jaxfilter.models.parameters import is_marked, without_marks
 from jaxfilter.static.rows import read_rows, read_weights, weight_faults
 
 # Several starts are compared once a step gains less than this for each row, in nats.
-_HEAT_TOL = 1e-5
+_HEAT_TOL = 1e-4
 _MOST_IDLE_STEPS = 10
 
 

@@ -162,7 +162,7 @@ def _from_array(
 def _from_host(x: np.ndarray, task: Task, share: float | None, whiten: bool) -> PCA:
     origin, dtype = _host_origin(x, task)
     streams = task.solver == "tall" or (task.solver == "auto" and is_tall(x.shape, task.wanted))
-    if streams and len(x) > 2 * xla.rows_per_transfer(x.shape[1]):
+    if streams and len(x) > 2 * xla.rows_per_product(x.shape[1]):
         axes = axes_of_host_table(x, origin, task, dtype)
         return _conclude(axes, share, whiten, _in_two_parts(origin, dtype))
     with np.errstate(invalid="ignore", over="ignore"):

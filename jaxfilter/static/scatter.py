@@ -57,7 +57,7 @@ def scatter_of_blocks(
     """Of `host_blocks`. The origin is taken off before the type can round anything."""
     sums = _no_sums(len(origin), dtype)
     for block in blocks:
-        offsets = xla.host_buffer((xla.rows_per_transfer(len(origin)), len(origin)), dtype)
+        offsets = xla.host_buffer((xla.rows_per_product(len(origin)), len(origin)), dtype)
         with np.errstate(invalid="ignore", over="ignore"):
             np.subtract(block, origin, out=offsets[: len(block)])
         offsets[len(block) :] = 0
@@ -71,7 +71,7 @@ def host_blocks(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     held: list[np.ndarray] = []
     count = 0
     for chunk in chunks:
-        length = xla.rows_per_transfer(chunk.shape[1])
+        length = xla.rows_per_product(chunk.shape[1])
         cuts = [0, *range(length - count, len(chunk), length), len(chunk)]
         for start, stop in itertools.pairwise(cuts):
             count += stop - start

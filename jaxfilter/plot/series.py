@@ -1,10 +1,11 @@
-"""Plots of a fitted series. They need matplotlib, and each takes and returns its axes."""
+"""Plots of a fitted series."""
 
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
 
+from jaxfilter.plot.canvas import as_text, one_axes, several_axes
 from jaxfilter.timeseries.forecasting import Forecasting, Prediction
 from jaxfilter.timeseries.processes import autocorrelation
 
@@ -16,11 +17,11 @@ def forecast(
 ) -> Any:
     """The last `history` values, and the forecast with its 80% and 95% bands."""
     ahead, y = _one(fit).forecast(steps, exog), fit.y
-    axes = _new_axes(1, 1, height=4)[0] if axes is None else axes
+    axes = one_axes(axes)
     shown = np.s_[0 if history is None else max(len(y) - history, 0) :]
     axes.plot(_places(y)[shown], np.asarray(y)[shown], color="0.3", linewidth=1, label="observed")
     _draw(axes, _places(ahead.mean, len(y)), ahead, _LEVELS, "forecast")
-    axes.set_ylabel(_text(getattr(y, "name", None) or ""))
+    axes.set_ylabel(as_text(getattr(y, "name", None) or ""))
     axes.legend(frameon=False)
     return axes
 
@@ -29,12 +30,12 @@ def decomposition(fit: Forecasting, *, axes: Any = None) -> np.ndarray:
     """The series and each of its smoothed components, with 95% bands, on axes of their own."""
     parts, y = _one(fit).components(), fit.y
     count = len(parts) + 1
-    axes = _new_axes(count, 1, 1.5 * count, sharex=True) if axes is None else _check(axes, count)
+    axes = several_axes(axes, count, 1, 1.5 * count, sharex=True)
     axes[0].plot(_places(y), np.asarray(y), color="0.3", linewidth=1)
     axes[0].set_ylabel("observed")
     for own, (name, part) in zip(axes[1:], parts.items(), strict=True):
         _draw(own, _places(y), part, _LEVELS[1:], None)
-        own.set_ylabel(_text(name))
+        own.set_ylabel(as_text(name))
     return axes
 
 
@@ -43,7 +44,7 @@ def residuals(fit: Forecasting, lags: int = 24, *, axes: Any = None) -> np.ndarr
     labelled = _one(fit).standardised_residuals
     values = np.asarray(labelled)
     ordered = np.sort(values[~np.isnan(values)])
-    axes = _new_axes(2, 2, height=6) if axes is None else _check(axes, 4)
+    axes = several_axes(axes, 2, 2, height=6)
     series, correlations, histogram, quantiles = axes
 
     series.plot(_places(labelled), values, linewidth=1)
@@ -70,19 +71,6 @@ def _one(fit: Any) -> Forecasting:
     return fit
 
 
-def _new_axes(rows: int, columns: int, height: float, **options: Any) -> np.ndarray:
-    from matplotlib import pyplot
-
-    figure = pyplot.figure(figsize=(8, height), layout="constrained")
-    return figure.subplots(rows, columns, squeeze=False, **options).ravel()
-
-
-def _check(axes: Any, count: int) -> np.ndarray:
-    if np.size(axes) != count:
-        raise ValueError(f"This plot needs {count} axes, but was given {np.size(axes)}.")
-    return np.ravel(axes)
-
-
 def _places(series: Any, first: int = 0) -> Any:
     if not hasattr(series, "index"):
         return first + np.arange(len(series))
@@ -96,8 +84,3 @@ def _draw(axes: Any, places: Any, values: Prediction, levels: tuple, label: str 
     for level in levels:
         lower, upper = map(np.asarray, values.interval(level))
         band(places, lower, upper, color=line.get_color(), alpha=0.2, linewidth=width)
-
-
-def _text(label: Any) -> str:
-    """Dollar signs in a user's name would start a formula."""
-    return str(label).replace("$", r"\$")

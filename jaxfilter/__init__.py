@@ -4,6 +4,7 @@ from jaxfilter import plot
 from jaxfilter.core.status import DivergenceWarning, PrecisionWarning, Status
 from jaxfilter.diagnostics import ChiSquare, nees, nis, whiteness
 from jaxfilter.inference.analysis import covariance_sequence, steady_state
+from jaxfilter.inference.chunks import filter_chunk
 from jaxfilter.inference.filtering import filter, forecast, log_likelihood, smooth
 from jaxfilter.inference.methods import Extended, Unscented
 from jaxfilter.inference.particles import particle_filter
@@ -136,6 +137,7 @@ __all__ = [
     "cross_correlation",
     "ensemble_average",
     "filter",
+    "filter_chunk",
     "fit",
     "fit_each",
     "fit_em",

@@ -48,11 +48,12 @@ def smoother_fields(out):
     return fields | {"smoothed_mean": out.mean, "smoothed_cov": out.cov}
 
 
-def all_fields(model, ys, inputs=None, method=None):
+def all_fields(model, ys, inputs=None, method=None, parallel=False):
     """Those, and the filter's where it has the field."""
-    filtered = vars(jf.filter(model, ys, inputs, method=method))
-    fields = smoother_fields(jf.smooth(model, ys, inputs, method=method))
-    return fields | {name: filtered[name] for name in ("mean", "cov", *fields) if name in filtered}
+    filtered = jf.filter(model, ys, inputs, None, method, parallel)
+    fields = smoother_fields(jf.smooth(model, ys, inputs, None, method, parallel))
+    shared = [name for name in ("mean", "cov", *fields) if hasattr(filtered, name)]
+    return fields | {name: getattr(filtered, name) for name in shared}
 
 
 def covariance(random, size, rank=None, steps=()):

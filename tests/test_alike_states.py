@@ -46,7 +46,9 @@ def two_series():
 @pytest.mark.parametrize("periods", PERIODS.values(), ids=PERIODS)
 def test_the_smoother_is_least_squares(periods, dtype):
     model, ys = waves(periods), two_series()
-    found = jf.smooth(model, ys[..., None])
+    found = jax.jit(jf.smooth)(model, ys[..., None])
+    # What is hidden to within float32's rounding may not be in truth.
+    assert dtype == "float32" or not found.status.any()
     tolerance = 1e-6 if dtype == "float64" else 3e-2
     for y, mean, likelihood in zip(ys, found.mean, found.log_likelihood, strict=True):
         fitted, expected, _ = least_squares(periods, y)
@@ -66,3 +68,40 @@ def test_the_gradient_and_other_units():
         )
         close(likelihood + (STEPS - 11) * np.log(unit), expected, 1e-8)
         close(gradient.observation.cov * unit**2, slope, 1e-5)
+
+
+@pytest.mark.quick_compilation
+@pytest.mark.parametrize(
+    "column",
+    [1 / (1 + np.exp(35 - DAYS / 10)), np.exp(-((DAYS - 350) ** 2) / 999), 50 + DAYS / 365],
+    ids=["ramp", "bump", "nearly constant"],
+)
+def test_a_regressor_that_starts_tiny_or_nearly_constant(column, float32):
+    design, y = np.c_[np.ones(STEPS), column], two_series()[0]
+    sensor = jf.Linear(jf.PerStep(design[:, None]), 1)
+    found = jf.smooth(jf.StateSpaceModel(jf.Diffuse(2), jf.Linear(np.eye(2), 0), sensor), y)
+    best, std = np.linalg.lstsq(design, y)[0], np.linalg.norm(np.linalg.pinv(design), axis=1)
+    close([(found.mean - best) / std, found.std / std - 1], np.zeros((2, STEPS, 2)), 0.05)
+
+
+@pytest.mark.quick_compilation
+def test_a_sensor_that_starts_late():
+    model, ys = waves(PERIODS["slow"]), two_series()[0, :, None] * [1, 1]
+    ys[:20, 0] = np.nan
+    rows = np.vstack([model.observation.matrix, np.eye(1, 12)])
+    turns = np.array([np.linalg.matrix_power(model.transition.matrix, t) for t in DAYS])
+    design = (rows @ turns)[~np.isnan(ys)][:, :11]
+    found = jf.filter(jf.StateSpaceModel(model.prior, model.transition, jf.Linear(rows, 1)), ys)
+    close(found.mean[-1], turns[-1, :, :11] @ np.linalg.lstsq(design, ys[~np.isnan(ys)])[0], 1e-6)
+
+
+@pytest.mark.quick_compilation
+def test_states_too_alike_for_float32_give_a_warning(float32):
+    ys = np.where(DAYS < 60, two_series(), np.nan)
+    with pytest.warns(jf.PrecisionWarning, match="too alike"):
+        jf.smooth(waves(PERIODS["slow"]), ys[..., None])
+    years = jf.Linear(jf.PerStep(np.c_[np.ones(STEPS), 2000 + DAYS / 365][:, None]), 1)
+    with pytest.warns(jf.PrecisionWarning, match="too alike"):
+        jf.smooth(
+            jf.StateSpaceModel(jf.Diffuse(2), jf.Linear(np.eye(2), 0), years), two_series()[0]
+        )

@@ -88,6 +88,11 @@ def test_sampling_against_quadrature_with_two_peaks_or_a_sharp_one():
         close([(found.mean[0] - mean) / spread**0.5, found.cov[0, 0] / spread], [0, 1], 0.04)
 
 
+def test_a_start_between_two_peaks_is_left():
+    found = jf.maximum_a_posteriori(jf.Gaussian(0, 4), jf.Nonlinear(jnp.square, 0.01), 4)
+    close(found.mean**2, [4 - 0.01 / 8])
+
+
 def test_a_radar_estimate_across_pi_reaches_the_bound():
     radar, truth = jf.range_bearing([4, 1e-4]), np.array([-1000, 1.0])
     estimator = lambda ys: jf.maximum_likelihood(radar, ys, start=[-500, 300])  # noqa: E731
@@ -140,6 +145,8 @@ def test_faults_are_named(float32):
             solver(redundant, Y, VARIANCES)
         with pytest.raises(ValueError, match="Only y may have gaps"):
             solver(DESIGN + NAN, Y, VARIANCES)
+    with pytest.warns(jf.PrecisionWarning, match="y varies too little"):
+        jf.least_squares(DESIGN, Y + 1e8)
     with pytest.raises(ValueError, match="positive definite"):
         jf.least_squares(DESIGN, Y, 0 * VARIANCES)
     with pytest.raises(ValueError, match="do not determine the unknowns"):

@@ -55,6 +55,12 @@ def test_coins_that_are_certain_and_tossed_unequally():
         jf.fit_em(start, heads + 0.5, starts=2)
 
 
+def test_densities_of_very_many_trials(float32):
+    heads = [3_000_000, 3_001_000, 10]
+    found = jf.BinomialMixture([1], [0.3], trials=1e7).log_density(heads)
+    close(found, binom.logpmf(heads, 10**7, 0.3), 1e-4)
+
+
 @needs_shared_data
 def test_old_faithful_at_default_settings(dtype):
     x = shared_table("old_faithful").reset_index()
@@ -134,7 +140,9 @@ def test_units_and_collapse(float32):
         close(tiny.log_likelihood - 544 * 20 * np.log(2), fit.log_likelihood, 1e-2)
 
     with pytest.warns(jf.PrecisionWarning, match="Subtract an offset"):
-        jf.fit_gaussian_mixture(x + 1e6, 2)
+        jf.fit_gaussian_mixture(x + 1e8, 2)
+    apart = jf.fit_gaussian_mixture(np.where(np.arange(272)[:, None] < 271, x, 1e7), 2).model
+    close(apart.covs[np.argmax(apart.weights)], np.cov(x[:-1].T, ddof=0), 1e-4)
     for bad, message in (x > 9, "fewer distinct rows"), (np.where(x > 6, NAN, x), "NaN"):
         with pytest.raises(ValueError, match=message):
             jf.fit_gaussian_mixture(bad, 2)

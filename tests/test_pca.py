@@ -87,6 +87,15 @@ def test_blocks_of_an_array_that_is_already_float32(float32):
 def test_mixed_units_keep_their_small_variances(float32):
     x = table(300, 9, 0.8) * np.logspace(-4, 4, 9)[[4, 0, 8, 2, 6, 1, 7, 3, 5]]
     check(jf.pca(x), x, 1e-3)
+    for x in table(300, 9, 1), table(9, 300, 1):
+        x[:, 2] *= 1e7
+        found, variances = jf.pca(x, 3), by_svd(x, 3)[0]
+        close(
+            np.r_[found.explained_variance, found.residual_variance]
+            / np.r_[variances[:3], variances[3:].sum()],
+            np.ones(4),
+            1e-3,
+        )
 
 
 def test_iteration_gives_way_where_the_spectrum_is_flat():

@@ -56,6 +56,11 @@ def count_series(arguments: PyTree) -> int:
     return max(leaf.shape[0] for leaf in jax.tree.leaves(arguments))
 
 
+def pick(tree: PyTree, index: Array) -> PyTree:
+    """One entry along the first axis, which has length 1 for an array that all share."""
+    return jax.tree.map(lambda x: x[index if len(x) > 1 else 0], tree)
+
+
 def in_groups(
     function: Callable[[PyTree], Outputs], arguments: PyTree, size: int, one_kernel: bool
 ) -> Outputs:

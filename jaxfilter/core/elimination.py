@@ -6,13 +6,16 @@ No variance is ever subtracted from another, so none can turn negative.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxfilter.core import xla
+from jaxfilter.core.cholesky import eliminate_by_products
 from jaxfilter.core.factor import Factor, rounding, weigh
 from jaxfilter.core.lanes import Mask, Matrix, Scalar, Vector, matvec, outer, spread, transpose
 from jaxfilter.core.rounding import drop_noise, reciprocal, root
@@ -57,7 +60,7 @@ def eliminate(
 
     # The rows above a flat pivot have no flat part left, but their derivatives may.
     zeros = jnp.zeros((len(usable), count, lanes), flat.dtype)
-    rows, coefficients, taken = lax.cond(
+    rows, coefficients, taken = xla.shortcut(
         (flat > 0).any(),
         lambda: _reflect(joint, flat, count, usable, jnp.not_equal),
         lambda: (joint.basis, zeros, zeros[0]),
@@ -68,17 +71,38 @@ def eliminate(
 
 
 def _eliminate_finite(joint: Factor, count: int, usable: Mask, careful: Careful) -> Elimination:
+    if joint.dense or careful is True or xla.is_small_elimination(len(joint.basis), count):
+        return _eliminate_in_turn(joint, count, usable, careful)
+    return _eliminate_at_once(joint, count, usable, jnp.asarray(careful))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _eliminate_at_once(joint: Factor, count: int, usable: Mask, careful: Array) -> Elimination:
+    found, accurate = eliminate_by_products(joint, count, usable)
+    return lax.cond(
+        accurate & ~careful,
+        lambda: Elimination(*found),
+        lambda: _eliminate_in_turn(joint, count, usable, careful),
+    )
+
+
+@_eliminate_at_once.defjvp
+def _turn_by_turn(count: int, primals: tuple, tangents: tuple) -> tuple[Elimination, Elimination]:
+    # A Cholesky factor that failed would spoil the derivative, even where it is not chosen.
+    joint, *masks = primals
+    return jax.jvp(lambda x: _eliminate_in_turn(x, count, *masks), (joint,), tangents[:1])
+
+
+def _eliminate_in_turn(joint: Factor, count: int, usable: Mask, careful: Careful) -> Elimination:
     def reflect() -> Elimination:
         rows, coefficients, variances = _reflect(joint, joint.weights, count, usable, jnp.greater)
         return Elimination(rows[:count], rows[count:], coefficients, variances)
 
     if careful is False or joint.dense:
         return _project(joint, count, usable)
-    return (
-        reflect()
-        if careful is True
-        else lax.cond(careful, reflect, lambda: _project(joint, count, usable))
-    )
+    if careful is True:
+        return reflect()
+    return xla.shortcut(careful, reflect, lambda: _project(joint, count, usable))
 
 
 def _project(joint: Factor, count: int, usable: Mask) -> Elimination:

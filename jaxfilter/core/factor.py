@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
 from jaxfilter.core import xla
-from jaxfilter.core.lanes import Matrix, Vector, identity, join, matmul, matvec, transpose
+from jaxfilter.core.lanes import Matrix, Vector, diagonal, identity, join, matmul, matvec, transpose
 from jaxfilter.core.rounding import drop_noise, epsilon, root
 
 
@@ -77,6 +77,12 @@ def add(first: Factor, second: Factor) -> Factor:
     return Factor(basis, weights, join([_flat_weights(first), _flat_weights(second)]))
 
 
+def flat_factor(directions: Matrix) -> Factor:
+    """Any multiple of each column that is not zero."""
+    flat = (directions != 0).any(0).astype(directions.dtype)
+    return Factor(directions, jnp.zeros_like(flat), flat)
+
+
 def variances(factor: Factor) -> Vector:
     """The diagonal of `finite_covariance`, for weights that are not dense."""
     return (factor.basis * factor.weights * factor.basis).sum(1)
@@ -101,6 +107,16 @@ def covariance(factor: Factor, other: Matrix | None = None) -> Matrix:
     scale = finite_covariance(Factor(abs(factor.basis), factor.flat), abs(other))
     unbounded = abs(flat) > epsilon(flat) ** (2 / 3) * scale
     return jnp.where(unbounded, jnp.where(flat > 0, jnp.inf, -jnp.inf), finite)
+
+
+def pack(triangle: Factor) -> tuple[Matrix, Matrix | None]:
+    """L and D of L·D·Lᵀ in one matrix, and any directions that are diffuse."""
+    # Sources past the first `size` exist only for derivatives, which the covariance carries.
+    size = len(triangle.basis)
+    basis = triangle.basis[:, :size]
+    weights = (diagonal(triangle.weights) if triangle.dense else triangle.weights)[:size]
+    packed = jax.lax.stop_gradient(jnp.where(identity(size, bool), weights, basis))
+    return packed, None if triangle.flat is None else basis * root(triangle.flat[:size])
 
 
 def draw(factor: Factor, normals: Vector) -> Vector:

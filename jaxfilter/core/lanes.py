@@ -22,7 +22,7 @@ Mask: TypeAlias = Bool[Array, "rows #lanes"]
 
 
 def matmul(left: Matrix, right: Matrix) -> Matrix:
-    if xla.is_small(min(len(left), *right.shape[:2])):
+    if xla.is_small_matmul(len(left), *right.shape[:2]):
         return xla.total(left[:, :, None] * right[None], 1)
     # GPUs round the factors to ten bits unless asked for full precision.
     return jnp.einsum("ik...,kj...->ij...", left, right, precision="highest")

@@ -82,9 +82,9 @@ _MESSAGES = {
         f"not observed, or {_USE_FLOAT64}."
     ),
     Status.LOW_PRECISION: (
-        "The data are too large beside their noise for the floating-point type (by default "
-        "float32), so rounding shows in the results. Subtract an offset from the data and the "
-        f"prior mean, or {_USE_FLOAT64}."
+        "The data are too large beside their noise, or the unknowns too alike, for the "
+        "floating-point type (by default float32), so rounding shows in the results. Subtract an "
+        f"offset from the data, the regressors and any prior mean, or {_USE_FLOAT64}."
     ),
     Status.NONFINITE_TIMES: (
         "A time, or dt, is NaN or infinite. Only the padding at the end of a series, where ys is "

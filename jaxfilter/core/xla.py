@@ -1,6 +1,6 @@
-"""Everything that depends on how XLA compiles for the CPU.
+"""Everything that depends on how XLA compiles.
 
-XLA runs each fusion as a kernel of its own, at a cost well above the arithmetic of a
+On the CPU, XLA runs each fusion as a kernel of its own, at a cost well above the arithmetic of a
 small Kalman step. A loop is fast only as a single kernel, which takes a body with no
 library call (BLAS, LAPACK) and no array large enough to be split between threads.
 Nothing here changes a result. The limits were measured with `benchmarks/`.
@@ -61,6 +61,15 @@ _INLINED = _COSTLY | set(
 )
 if _RECENT:  # earlier versions fail to compile the gradient of these inside a kernel
     _INLINED |= {"gather", "scatter", "scatter-add"}
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def shortcut(needed: Array, general: Callable[[], Result], quick: Callable[[], Result]) -> Result:
+    """`general()`, which is always right. A GPU would stop at every step to ask which to run."""
+    return lax.cond(needed, general, quick) if on_cpu() else general()
 
 
 def one_kernel(loop: Callable[..., Result], *arguments: PyTree) -> Result:
@@ -210,6 +219,17 @@ def is_small(side: int) -> bool:
     return side <= _LARGEST_SMALL_SIDE
 
 
+def is_small_matmul(*sides: int) -> bool:
+    """Likewise for a product with these three sides, of which a small model has two short."""
+    shortest, middle, _ = sorted(sides)
+    return is_small(shortest) and middle <= 2 * _LARGEST_SMALL_SIDE
+
+
+def is_small_elimination(rows: int, pivots: int) -> bool:
+    """Likewise. A small model has rows for its sensors, its states and their sources."""
+    return pivots <= 2 or (is_small(pivots) and rows <= 3 * _LARGEST_SMALL_SIDE)
+
+
 def is_small_product(*arrays: Any) -> bool:
     """Likewise for a product in a user's function, from its factors and its result."""
     alike = all(
@@ -252,7 +272,7 @@ def fits_side_by_side(count: int, has_lanes: bool) -> int:
 
     A likelihood with no lanes of its own is slower under `vmap` than on its own.
     """
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return min(count, _MOST_FITS_ON_A_GPU)
     if not has_lanes:
         return 1
@@ -268,13 +288,12 @@ def count_segments(steps: int, entries: int) -> int:
 
 def rows_per_block(width: int) -> int:
     """For several operations on each row of a table, which take `width` numbers in all."""
-    on_cpu = jax.default_backend() == "cpu"
-    return max((_ENTRIES_IN_CACHE if on_cpu else _ENTRIES_ON_A_GPU) // width, 512)
+    return max((_ENTRIES_IN_CACHE if on_cpu() else _ENTRIES_ON_A_GPU) // width, 512)
 
 
 def rows_per_product(columns: int) -> int:
     """For `sum_and_square`. More would need a buffer fresh from the operating system."""
-    entries = _ENTRIES_PER_PRODUCT if jax.default_backend() == "cpu" else _ENTRIES_ON_A_GPU
+    entries = _ENTRIES_PER_PRODUCT if on_cpu() else _ENTRIES_ON_A_GPU
     return 32 * max(entries // (32 * columns), columns // 8, 1)
 
 
@@ -298,3 +317,8 @@ def host_buffer(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def steps_side_by_side(entries: int) -> int:
+    """For work on each step that needs no other step, and takes this many numbers."""
+    return max((4 * _ENTRIES_IN_CACHE if on_cpu() else _ENTRIES_ON_A_GPU) // entries, 1)

@@ -68,7 +68,7 @@ def _covariance_sequence(model: StateSpaceModel, steps: int) -> Covariances:
 def _steady_state(model: StateSpaceModel) -> Covariances:
     if varies_in_time(model):
         raise ValueError("A model with PerStep arrays has no steady state.")
-    system, status, _ = without_data(model, 1)
+    system, status, *_ = without_data(model, 1)
     row = jax.tree.map(lambda x: x[0, 0, ..., None], system.rows)
     fixed = lax.stop_gradient(row)
 

@@ -1,6 +1,6 @@
 """The backward pass: smoothed moments, and draws from the posterior."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxfilter.core.factor import (
     transform,
 )
 from jaxfilter.core.gaussian import compact, marginal
-from jaxfilter.core.lanes import Matrix, identity, matmul, matvec, spread, transpose
+from jaxfilter.core.lanes import Matrix, diagonal, identity, matmul, matvec, spread, transpose
 from jaxfilter.core.recursion import Recursion
 from jaxfilter.core.rounding import tangent_only
 from jaxfilter.inference import adjoint
@@ -25,7 +25,7 @@ from jaxfilter.inference.round_trip import Backward, round_trip
 from jaxfilter.inference.system import Plan, System
 from jaxfilter.inference.update import Lookback
 
-SMOOTHED = ("smoothed_mean", "smoothed_cov", "lag_one_cov")
+SMOOTHED = ("smoothed_mean", "smoothed_cov", "smoothed_variance", "smoothed_finite", "lag_one_cov")
 
 
 class _State(NamedTuple):
@@ -37,7 +37,7 @@ class _State(NamedTuple):
 
 def run_smoother(system: System, plan: Plan, names: Collection[str]) -> dict[str, Array]:
     """The outputs of both passes in `names`. With draws, the mean becomes a sample."""
-    covariances = "smoothed_cov" in names or "lag_one_cov" in names
+    covariances = any(name in names for name in SMOOTHED[1:])
     samples = system.last_draws is not None
 
     unread = {
@@ -58,11 +58,14 @@ def run_smoother(system: System, plan: Plan, names: Collection[str]) -> dict[str
             noise = add(noise, change)
             information, _ = adjoint.step_information(later.information, record, inputs[0])
         factor = compact(marginal(later.factor, lookback.reversal.matrix, noise))
-        outputs = {}
-        if "smoothed_cov" in names:
-            outputs["smoothed_cov"] = covariance(transform(lookback.basis, factor))
-        if "lag_one_cov" in names:
-            outputs["lag_one_cov"] = _lag_one(later.factor, lookback, missed)
+        state = transform(lookback.basis, factor)
+        makers: dict[str, Callable[[], Array]] = {
+            "smoothed_cov": lambda: covariance(state),
+            "smoothed_variance": lambda: diagonal(covariance(state)),
+            "smoothed_finite": lambda: finite_covariance(state),
+            "lag_one_cov": lambda: _lag_one(later.factor, lookback, missed),  # type: ignore[arg-type]
+        }
+        outputs = {name: make() for name, make in makers.items() if name in names}
         return _State(factor, information), (record, outputs), None
 
     def mean_step(later: tuple, gains: tuple, inputs: tuple) -> tuple[tuple, dict[str, Array]]:

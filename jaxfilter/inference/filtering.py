@@ -1,18 +1,25 @@
 """Filter, smooth, score and forecast whole series."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxfilter.core.arrays import check_count
 from jaxfilter.core.status import reported
+from jaxfilter.inference.collapse import is_separated
 from jaxfilter.inference.data import Data, read_data
+from jaxfilter.inference.deferred import Deferred
+from jaxfilter.inference.iterated import as_nonlinear, relinearise
 from jaxfilter.inference.methods import Method, Rule, read_rule
-from jaxfilter.inference.outcome import load, solve
+from jaxfilter.inference.outcome import Problem, load, solve
 from jaxfilter.inference.results import Filtered, Forecast, Moments, Smoothed
 from jaxfilter.models.state_space import StateSpaceModel
+
+Detail: TypeAlias = bool | Literal["diagonal"]
 
 
 def filter(
@@ -21,9 +28,10 @@ def filter(
     inputs: Any = None,
     times: Any = None,
     method: Method | None = None,
+    parallel: bool = False,
     *,
     gate: float | None = None,
-    covariances: bool = True,
+    covariances: Detail = True,
 ) -> Filtered:
     """The distribution of each state given the observations up to it (Kalman, 1960).
 
@@ -33,10 +41,11 @@ def filter(
         inputs: [..., steps, inputs] or [steps, inputs], for a model that takes them.
         times: [..., steps] or [steps], for a `Continuous` transition. Dates count in seconds.
         method: For a nonlinear model: `Extended()`, which is the default, or `Unscented()`.
+        parallel: Whether a linear model runs in parallel in time, which suits long series on a GPU.
         gate: A probability, such as 0.999. An observation outside the region in which the
             filter expects it with that probability is treated as missing.
-        covariances: If False, the covariance fields are None. Under `jax.jit` there is no
-            need: whatever is not read is not computed.
+        covariances: If False or "diagonal", the covariance fields are None, but the second keeps
+            `std`. Under `jax.jit` there is no need: whatever is not read is not computed.
 
     Example:
         >>> import jaxfilter as jf
@@ -44,8 +53,8 @@ def filter(
         >>> print(*map("{:.3f}".format, jf.filter(walk, [1, 2, 3]).mean[:, 0]))
         0.500 1.400 2.385
     """
-    data, rule = read_data(ys, inputs, times), read_rule(method, gate)
-    return reported(*_filter(model, data, rule, covariances=covariances))
+    data, rule = read_data(ys, inputs, times), read_rule(method, gate, parallel)
+    return reported(*_filter(model, data, rule, covariances=read_covariances(covariances)))
 
 
 def smooth(
@@ -54,11 +63,15 @@ def smooth(
     inputs: Any = None,
     times: Any = None,
     method: Method | None = None,
+    parallel: bool = False,
     *,
     gate: float | None = None,
-    covariances: bool = True,
+    covariances: Detail = True,
 ) -> Smoothed:
     """The distribution of each state given the whole series. The arguments are `filter`'s.
+
+    For a nonlinear model, `parallel=True` gives the iterated smoother, which linearises
+    around its own estimate until that stands still.
 
     Example:
         >>> import jaxfilter as jf
@@ -66,8 +79,8 @@ def smooth(
         >>> print(*map("{:.3f}".format, jf.smooth(walk, [1, 2, 3]).mean[:, 0]))
         0.923 1.769 2.385
     """
-    data, rule = read_data(ys, inputs, times), read_rule(method, gate)
-    return reported(*_smooth(model, data, rule, covariances=covariances))
+    data, rule = read_data(ys, inputs, times), read_rule(method, gate, parallel)
+    return reported(*_smooth(model, data, rule, covariances=read_covariances(covariances)))
 
 
 def log_likelihood(
@@ -76,6 +89,7 @@ def log_likelihood(
     inputs: Any = None,
     times: Any = None,
     method: Method | None = None,
+    parallel: bool = False,
 ) -> Float[Array, "*batch"]:
     """log p(ys) of each series, with no storage per step. The arguments are `filter`'s.
 
@@ -86,7 +100,11 @@ def log_likelihood(
         >>> print(f"{gradient.transition.cov:.4f}")
         0.2245
     """
-    return reported(*checked_log_likelihood(model, read_data(ys, inputs, times), read_rule(method)))
+    return reported(
+        *checked_log_likelihood(
+            model, read_data(ys, inputs, times), read_rule(method, None, parallel)
+        )
+    )
 
 
 def forecast(
@@ -96,6 +114,7 @@ def forecast(
     inputs: Any = None,
     times: Any = None,
     method: Method | None = None,
+    parallel: bool = False,
 ) -> Forecast:
     """The distribution of the next `steps` observations and states.
 
@@ -108,38 +127,70 @@ def forecast(
         >>> print(f"{lower[1, 0]:.2f} to {upper[1, 0]:.2f}")
         -1.34 to 6.11
     """
-    data, rule = read_data(ys, inputs, times), read_rule(method)
+    data, rule = read_data(ys, inputs, times), read_rule(method, None, parallel)
     return reported(*_forecast(model, data, rule, steps=check_count("steps", steps)))
 
 
-def _estimate(
-    model: StateSpaceModel, data: Data, rule: Rule, covariances: bool, **fields: str
+def read_covariances(covariances: Any) -> Detail:
+    if covariances not in (True, False, "diagonal"):
+        raise ValueError(f'covariances must be True, False or "diagonal", but is {covariances!r}.')
+    return covariances
+
+
+def estimate(
+    problem: Problem, covariances: Detail, smooths: bool = False, extra: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """The fields of a result. `fields` maps those that differ to the sweep's names."""
-    common = ("predicted_mean", "predicted_cov", "innovation", "innovation_cov", "rejected")
-    fields |= {name: name for name in common} | {"normalised_innovation": "normalised"}
-    names = [name for name in fields.values() if covariances or not name.endswith("cov")]
-    outputs = solve(load(model, data, rule), names)
+    """The fields of a result, and the `extra` outputs."""
+    prefix, many = "smoothed_" * smooths, is_separated(problem.system)
+    fields = {
+        "mean": (f"{prefix}mean", True),
+        "cov": (f"{prefix}cov", covariances is True),
+        "_variance": (f"{prefix}variance", covariances == "diagonal"),
+        "predicted_cov": ("predicted_cov", covariances is True),
+        "_innovation_cov": ("innovation_cov", covariances is True and not many),
+        "_normalised": ("normalised", not many),
+    }
+    fields |= {name: (name, True) for name in ("predicted_mean", "innovation", "rejected", *extra)}
+    fields |= {"lag_one_cov": ("lag_one_cov", covariances is True)} if smooths else {}
+    deferred = _deferred_names(problem) if covariances is True else []
+    outputs = solve(problem, [name for name, wanted in fields.values() if wanted] + deferred)
     outputs["rejected"] = outputs["rejected"] > 0
-    totals = {name: outputs[name] for name in ("log_likelihood", "status")}
-    return totals | {field: outputs.get(name) for field, name in fields.items()}
+    result: dict[str, Any] = {name: outputs[name] for name in ("log_likelihood", "status")}
+    result["_deferred"] = _defer(problem, outputs) if deferred else None
+    return result | {field: outputs.get(name) for field, (name, _) in fields.items()}
+
+
+def _deferred_names(problem: Problem) -> list[str]:
+    diffuse = problem.system.start.flat is not None
+    return ["predicted_finite", *["predicted_directions"] * diffuse] * is_separated(problem.system)
+
+
+def _defer(problem: Problem, outputs: dict[str, Array]) -> Deferred:
+    sensor, finite = problem.system.rows.stages[1], outputs["predicted_finite"]
+    kept = (x[0, -finite.shape[-3] :] for x in (sensor.matrix, sensor.noise.cov))
+    matrix, variances = (jnp.broadcast_to(x, (*problem.batch, *x.shape)) for x in kept)
+    return Deferred(matrix, variances, finite, outputs.get("predicted_directions"))
 
 
 @partial(jax.jit, static_argnames="covariances")
 def _filter(
-    model: StateSpaceModel, data: Data, rule: Rule, covariances: bool
+    model: StateSpaceModel, data: Data, rule: Rule, covariances: Detail
 ) -> tuple[Filtered, Array]:
-    fields = _estimate(model, data, rule, covariances, mean="mean", cov="cov")
+    fields = estimate(load(model, data, rule), covariances)
     return Filtered(**fields), fields["status"]
 
 
 @partial(jax.jit, static_argnames="covariances")
 def _smooth(
-    model: StateSpaceModel, data: Data, rule: Rule, covariances: bool
+    model: StateSpaceModel, data: Data, rule: Rule, covariances: Detail
 ) -> tuple[Smoothed, Array]:
-    names = {"mean": "smoothed_mean", "cov": "smoothed_cov", "lag_one_cov": "lag_one_cov"}
-    fields = _estimate(model, data, rule, covariances, **names)
-    if covariances:
+    problem, restless = load(model, data, rule), None
+    if rule.parallel and not model.is_linear:
+        problem, restless = relinearise(problem)
+    fields = estimate(problem, covariances, smooths=True)
+    if restless is not None:
+        fields = as_nonlinear(fields, restless, model)
+    if covariances is True:
         fields["lag_one_cov"] = fields["lag_one_cov"][..., :-1, :, :]
     return Smoothed(**fields), fields["status"]
 
@@ -154,7 +205,10 @@ def checked_log_likelihood(
 
 @partial(jax.jit, static_argnames="steps")
 def _forecast(model: StateSpaceModel, data: Data, rule: Rule, steps: int) -> tuple[Forecast, Array]:
-    names = ["expected", "innovation_cov", "predicted_mean", "predicted_cov"]
-    outputs = solve(load(model, data, rule, steps), names, keep_last=steps)
-    mean, cov, *state = (outputs[name] for name in names)
+    problem = load(model, data, rule, steps)
+    deferred = _deferred_names(problem)
+    names = ["expected", "predicted_mean", "predicted_cov"]
+    outputs = solve(problem, names + (deferred or ["innovation_cov"]), keep_last=steps)
+    cov = _defer(problem, outputs).cov() if deferred else outputs["innovation_cov"]
+    mean, *state = (outputs[name] for name in names)
     return Forecast(mean, cov, Moments(*state), outputs["status"]), outputs["status"]

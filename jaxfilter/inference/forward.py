@@ -11,9 +11,9 @@ from jaxfilter.core import loops
 from jaxfilter.core.arrays import dotted
 from jaxfilter.core.covariance import Noise
 from jaxfilter.core.elimination import Careful
-from jaxfilter.core.factor import Factor, covariance, finite_covariance, is_close, variances
+from jaxfilter.core.factor import Factor, covariance, finite_covariance, is_close, pack, variances
 from jaxfilter.core.gaussian import Gain, triangularise
-from jaxfilter.core.lanes import Mask, Matrix, Scalar, Vector, spread
+from jaxfilter.core.lanes import Mask, Matrix, Scalar, Vector, diagonal, spread
 from jaxfilter.core.recursion import Pass, Recursion, undivided
 from jaxfilter.core.rounding import compensated_add, epsilon
 from jaxfilter.core.triangle import triangle_of
@@ -200,11 +200,17 @@ def _relinearising(
 
 
 def _covariance_outputs(update: Update, names: Collection[str]) -> dict[str, Array]:
-    makers: dict[str, Callable[[], Array]] = {
+    makers: dict[str, Callable] = {
         "cov": lambda: covariance(update.filtered),
         "predicted_cov": lambda: covariance(update.predicted),
         "innovation_cov": lambda: covariance(update.image),
         "gain": update.gain.overall,
+        "variance": lambda: diagonal(covariance(update.filtered)),
+        "finite": lambda: finite_covariance(update.filtered),
+        "packed": lambda: pack(triangularise(update.filtered, careful=True))[0],
+        "directions": lambda: pack(triangularise(update.filtered, careful=True))[1],
+        "predicted_finite": lambda: finite_covariance(update.predicted),
+        "predicted_directions": lambda: pack(update.predicted)[1],
     }
     return {name: make() for name, make in makers.items() if name in names}
 

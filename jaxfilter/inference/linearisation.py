@@ -46,7 +46,7 @@ def linearise_observation(
 
     def at(point: Vector) -> Local:
         local = linearise(method, part, point, belief)
-        return local if isinstance(part, Stage) else _finite_where_missing(local, y)
+        return local if isinstance(part, Stage) else finite_where_missing(local, y)
 
     if isinstance(part, Stage) or method.iterations == 1:
         return at(mean)
@@ -90,7 +90,7 @@ def _side_by_side(first: PyTree, second: PyTree) -> PyTree:
     return join([widen(first, second.shape[1]), second])
 
 
-def _finite_where_missing(local: Local, y: Vector) -> Local:
+def finite_where_missing(local: Local, y: Vector) -> Local:
     """A sensor that has no reading need not be defined at this state."""
     missing = jnp.isnan(y)[:, None]
 

@@ -124,21 +124,28 @@ Method: TypeAlias = Extended | Unscented
 
 
 class Rule(eqx.Module):
-    """How to filter when the gains depend on the data."""
+    """How to filter: the first two matter when the gains depend on the data."""
 
     method: Method
     gate: float | None = eqx.field(static=True)
+    parallel: bool = eqx.field(static=True, default=False)
 
 
 # Made once, since an online step takes little longer than building these.
 _DEFAULT = Rule(Extended(), None)
 
 
-def read_rule(method: Method | None, gate: float | None = None) -> Rule:
-    if method is None and gate is None:
+def read_rule(method: Method | None, gate: float | None = None, parallel: bool = False) -> Rule:
+    if method is None and gate is None and parallel is False:
         return _DEFAULT
     if not isinstance(method, Method | None):
         raise TypeError(f"method must be Extended() or Unscented(), but is {method!r}.")
     if gate is not None:
         check_level("gate", gate := float(gate))
-    return Rule(method or Extended(), gate)
+    if not isinstance(parallel, bool):
+        raise TypeError(
+            f"parallel must be True or False (and static under jit), but is {parallel!r}."
+        )
+    if parallel and gate is not None:
+        raise ValueError("A gate decides one step at a time, so it cannot run with parallel=True.")
+    return Rule(method or Extended(), gate, parallel)

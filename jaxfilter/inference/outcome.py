@@ -1,8 +1,9 @@
 """Run a sweep on a user's model and data, and say how each series fared."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -11,19 +12,24 @@ from jaxfilter.core.angles import wrap
 from jaxfilter.core.rounding import COARSEST_SPACING, epsilon
 from jaxfilter.core.status import Status, first_of, flag
 from jaxfilter.inference.assembly import as_observation_rows, assemble, prepare
+from jaxfilter.inference.collapse import is_worth_collapsing, separated
 from jaxfilter.inference.data import Data
 from jaxfilter.inference.methods import Rule
+from jaxfilter.inference.passes import sizes
 from jaxfilter.inference.sweep import sweep
 from jaxfilter.inference.system import System
+from jaxfilter.models.parameters import PerStep
 from jaxfilter.models.state_space import StateSpaceModel
 
 
 class Problem(NamedTuple):
-    """A system, the faults found while assembling it, and the leading axes of `ys`."""
+    """A system, the faults found while assembling it, the leading axes of `ys`, and how to run."""
 
     system: System
     status: Int[Array, " #series"]
     batch: tuple[int, ...]
+    parallel: bool = False
+    fresh: bool = True
 
 
 def load(model: StateSpaceModel, data: Data, rule: Rule, future: int = 0) -> Problem:
@@ -34,14 +40,22 @@ def load(model: StateSpaceModel, data: Data, rule: Rule, future: int = 0) -> Pro
     # Every method is the Kalman filter on a linear model.
     if not model.is_linear or rule.gate is not None:
         system = system._replace(rule=rule)
-    return Problem(system, status, data.ys.shape[:-2])
+    elif _has_many_separate_sensors(model, system):
+        system = separated(system)
+    return Problem(system, status, data.ys.shape[:-2], rule.parallel)
+
+
+def _has_many_separate_sensors(model: StateSpaceModel, system: System) -> bool:
+    sensor: Any = model.observation
+    rank = jax.tree.leaves(sensor.cov)[0].ndim - isinstance(sensor.cov, PerStep)
+    return rank < 2 and sensor.driving is None and is_worth_collapsing(*sizes(system))
 
 
 def solve(problem: Problem, names: Sequence[str], keep_last: int | None = None) -> dict[str, Array]:
     """The named outputs, log-likelihood, coarseness and status, in the shape of the batch."""
-    system, status, batch = problem
+    system, status, batch, *how = problem
     rows = system.rows
-    outputs = sweep(system, [*names, "log_likelihood", "coarseness", "stalled"], keep_last)
+    outputs = sweep(system, [*names, "log_likelihood", "coarseness", "stalled"], keep_last, *how)
     failed = jnp.isnan(outputs["log_likelihood"])
     # Only a failure is worth a second pass over the data.
     infinite = lax.cond(

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfilter.core.arrays import normal_quantile
 from jaxfilter.core.rounding import root
+from jaxfilter.inference.deferred import Deferred
 
 
 class Moments(eqx.Module):
@@ -17,10 +18,14 @@ class Moments(eqx.Module):
     cov: Float[Array, "*batch steps size size"] | None
 
     @property
-    def std(self) -> Float[Array, "*batch steps size"]:
+    def variance(self) -> Float[Array, "*batch steps size"]:
         if self.cov is None:
             raise ValueError("std needs the covariances, but the call had covariances=False.")
-        return root(jnp.diagonal(self.cov, axis1=-2, axis2=-1))
+        return jnp.diagonal(self.cov, axis1=-2, axis2=-1)
+
+    @property
+    def std(self) -> Float[Array, "*batch steps size"]:
+        return root(self.variance)
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of each component's central interval."""
@@ -36,9 +41,6 @@ class Filtered(Moments):
         predicted_mean: Of the state, before that step's observation.
         predicted_cov: Likewise.
         innovation: The observation less its prediction; NaN where it is missing.
-        innovation_cov: The covariance of that prediction, for missing components too.
-        normalised_innovation: Each component, less what the earlier ones predict of it, in
-            standard deviations. NaN where it is missing, or has no finite, positive variance.
         rejected: Whether the gate left the step's observation out.
         status: Zero, or the bits of `Status` that say what went wrong.
     """
@@ -47,10 +49,35 @@ class Filtered(Moments):
     predicted_mean: Float[Array, "*batch steps states"]
     predicted_cov: Float[Array, "*batch steps states states"] | None
     innovation: Float[Array, "*batch steps sensors"]
-    innovation_cov: Float[Array, "*batch steps sensors sensors"] | None
-    normalised_innovation: Float[Array, "*batch steps sensors"]
     rejected: Bool[Array, "*batch steps"]
     status: Int[Array, "*batch"]
+    _variance: Float[Array, "*batch steps states"] | None = eqx.field(repr=False)
+    _innovation_cov: Array | None = eqx.field(repr=False)
+    _normalised: Array | None = eqx.field(repr=False)
+    _deferred: Deferred | None = eqx.field(repr=False)
+
+    @property
+    def variance(self) -> Float[Array, "*batch steps states"]:
+        return super().variance if self._variance is None else self._variance
+
+    @property
+    def innovation_cov(self) -> Float[Array, "*batch steps sensors sensors"] | None:
+        """The covariance of the prediction of the observation, for missing components too."""
+        return self._innovation_cov if self._deferred is None else self._deferred.cov()
+
+    @property
+    def normalised_innovation(self) -> Float[Array, "*batch steps sensors"]:
+        """Each component, less what the earlier ones predict of it, in standard deviations.
+
+        NaN where it is missing, or has no finite, positive variance.
+        """
+        if self._deferred is not None:
+            return self._deferred.normalise(self.innovation)
+        if self._normalised is None:
+            raise ValueError(
+                "With this many sensors, normalised_innovation needs covariances=True."
+            )
+        return self._normalised
 
 
 class Smoothed(Filtered):

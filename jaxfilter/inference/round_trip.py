@@ -63,7 +63,7 @@ def round_trip(
         last, outputs = back(backward.turn(forward.state), system.rows, forward)
         return last, outputs | totals(forward.carry)
 
-    padded = _pad(system.rows, segments * length - steps)
+    padded = pad_rows(system.rows, segments * length - steps)
 
     def cut(segment: Array | int) -> Rows:
         return jax.tree.map(
@@ -98,7 +98,7 @@ def round_trip(
     return last, outputs | totals(_get(starts, segments)[1])
 
 
-def _pad(rows: Rows, extra: int) -> Rows:
+def pad_rows(rows: Rows, extra: int) -> Rows:
     """Add steps at which nothing is observed."""
 
     def pad(array: Array, value: float = 0) -> Array:

@@ -1,20 +1,15 @@
 """One step at a time, for online use or a loop of the user's own."""
 
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int
 
 from jaxfilter.core.angles import wrap
 from jaxfilter.core.arrays import as_float_array, check_shape, is_traced
-from jaxfilter.core.covariance import Noise
-from jaxfilter.core.factor import Factor, add, covariance, differentiate_densely, finite_covariance
-from jaxfilter.core.gaussian import triangularise
-from jaxfilter.core.lanes import Vector, diagonal, identity
-from jaxfilter.core.rounding import epsilon, root
+from jaxfilter.core.factor import covariance, differentiate_densely
+from jaxfilter.core.lanes import Vector
 from jaxfilter.core.status import Status, first_of, flag, reported, spoil
 from jaxfilter.core.triangle import triangle_of
 from jaxfilter.inference.assembly import (
@@ -24,6 +19,7 @@ from jaxfilter.inference.assembly import (
     count_states,
     prepare,
 )
+from jaxfilter.inference.beliefs import Belief, as_belief, factor_of, start_from
 from jaxfilter.inference.data import Clock, read_inputs
 from jaxfilter.inference.fields import Fields
 from jaxfilter.inference.forward import assimilate
@@ -32,14 +28,11 @@ from jaxfilter.inference.methods import Method, Rule, read_rule
 from jaxfilter.inference.outcome import explain
 from jaxfilter.inference.results import UpdateInfo
 from jaxfilter.inference.stages import assemble_stage, count_outputs
-from jaxfilter.inference.starts import assemble_start
 from jaxfilter.inference.system import Curve, Stage, Start
 from jaxfilter.inference.update import coarseness, finish, push
 from jaxfilter.models.parameters import PerStep, is_per_step, without_marks
-from jaxfilter.models.priors import DiffuseBelief, Gaussian, Prior
+from jaxfilter.models.priors import Prior
 from jaxfilter.models.state_space import StateSpaceModel, angles_of
-
-Belief: TypeAlias = Gaussian | DiffuseBelief
 
 
 def initial_belief(model: StateSpaceModel) -> Belief:
@@ -113,9 +106,9 @@ def _read_row(model: StateSpaceModel, inputs: Any, step: Any) -> tuple[Array | N
 @jax.jit
 def _initial_belief(model: StateSpaceModel) -> tuple[Belief, Int[Array, ""]]:
     (model,) = prepare(model)
-    start, status = _start_from(model, model.prior)
+    start, status = start_from(model, model.prior)
     return differentiate_densely(
-        lambda start, dense: _belief(start.mean, _factor(start, dense)), start
+        lambda start, dense: as_belief(start.mean, factor_of(start, dense)), start
     ), status
 
 
@@ -137,11 +130,11 @@ def _predict(
     start, part, status = _load(model, belief, fields, fields.states)
 
     def run(start: Start, part: Stage | Curve, dense: bool) -> tuple[Belief, Array | None]:
-        factor = _factor(start, dense)
+        factor = factor_of(start, dense)
         around = triangle_of(factor) if needs_belief(rule.method, part, observes=False) else None
         local = linearise(rule.method, part, start.mean, around)
         stalled = None if local.stalled is None else local.stalled[0]
-        return _belief(local.value, push(local, factor, dense)), stalled
+        return as_belief(local.value, push(local, factor, dense)), stalled
 
     predicted, stalled = differentiate_densely(run, start, part)
     failed = ~jnp.isfinite(predicted.mean).all() | jnp.isnan(predicted.cov).any()
@@ -164,7 +157,7 @@ def _update(
     start, part, status = _load(model, belief, fields, sensors)
 
     def run(start: Start, part: Stage | Curve, y: Vector, dense: bool) -> tuple[Belief, dict]:
-        factor = _factor(start, dense)
+        factor = factor_of(start, dense)
         around = triangle_of(factor) if needs_belief(rule.method, part, observes=True) else None
         local = linearise_observation(rule.method, part, start.mean, around, y, dense)
         update, found = assimilate(rule, part, local, (start.mean, factor), y, dense, careful=True)
@@ -178,7 +171,7 @@ def _update(
             "coarseness": coarseness(update.gain, y),
         }
         mean = wrap(found.mean, angles_of(model.transition))
-        return _belief(mean, update.filtered), {name: x[..., 0] for name, x in facts.items()}
+        return as_belief(mean, update.filtered), {name: x[..., 0] for name, x in facts.items()}
 
     updated, facts = differentiate_densely(run, start, part, y.reshape(sensors, 1))
     status |= flag(Status.INFINITE_DATA, jnp.isinf(y).any())
@@ -208,54 +201,7 @@ def _load(
 ) -> tuple[Start, Stage | Curve, Int[Array, ""]]:
     """The belief and one part of the model, with one lane, and their faults."""
     part = assemble_stage(fields, size)
-    start, status = _start_from(model, belief)
+    start, status = start_from(model, belief)
     status |= fields.status[0]
     start = start._replace(mean=spoil(start.mean, status))
     return start, jax.tree.map(lambda x: x[0, 0, ..., None], part), status
-
-
-def _start_from(model: StateSpaceModel, belief: Belief | Prior) -> tuple[Start, Int[Array, ""]]:
-    if not isinstance(belief, Belief | Prior):
-        raise TypeError(
-            f"belief must be a prior or come from a step, but is {type(belief).__name__}."
-        )
-    finite = belief.finite if isinstance(belief, DiffuseBelief) else belief
-    start, status = assemble_start(finite, model, count_states(model), common_type(model))
-    start = jax.tree.map(lambda x: x[0, ..., None], start)
-    if isinstance(finite, Gaussian):
-        start = start._replace(noise=_prefer_packed(start.noise, finite.packed_factor[..., None]))
-    if isinstance(belief, DiffuseBelief):
-        start = start._replace(flat=belief.directions[..., None])
-    return start, status
-
-
-def _prefer_packed(noise: Noise, packed: Array) -> Noise:
-    """Use the factor that the last step left, unless the covariance has been changed."""
-    eye = identity(len(packed), bool)
-    kept = Factor(jnp.where(eye, 1, packed), diagonal(packed))
-    std = root(diagonal(noise.cov))
-    slack = 4 * len(packed) * epsilon(packed) * std[:, None] * std
-    agrees = (abs(finite_covariance(kept) - noise.cov) <= slack).all()
-    basis, weights = jax.tree.map(partial(jnp.where, agrees), kept[:2], noise[1:])
-    return Noise(noise.cov, basis, weights)
-
-
-def _factor(start: Start, dense: bool) -> Factor:
-    """Here `flat` may also be a matrix, of the directions that are still diffuse."""
-    if start.flat is None or start.flat.ndim == 2:
-        return start.noise.factor(dense, start.flat)
-    flat = (start.flat != 0).any(0).astype(start.flat.dtype)
-    return add(start.noise.factor(dense), Factor(start.flat, jnp.zeros_like(flat), flat))
-
-
-def _belief(mean: Vector, factor: Factor) -> Belief:
-    factor = triangularise(factor, careful=True)
-    size = len(mean)
-    # Sources past the first `size` exist only for derivatives, which `cov` carries.
-    basis = factor.basis[:, :size]
-    weights = (diagonal(factor.weights) if factor.dense else factor.weights)[:size]
-    packed = lax.stop_gradient(jnp.where(identity(size, bool), weights, basis))
-    finite = Gaussian(mean[:, 0], finite_covariance(factor)[..., 0], packed_factor=packed[..., 0])
-    if factor.flat is None:
-        return finite
-    return DiffuseBelief(finite, (basis * root(factor.flat[:size]))[..., 0])

@@ -1,5 +1,6 @@
-"""Choose the passes, the layout and the derivative rule for a set of outputs."""
+"""The outputs of a run over whole series: their names, shapes and derivatives."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,21 +8,17 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
-from jaxfilter.core import batching, xla
+from jaxfilter.core import batching
 from jaxfilter.core.batching import Names, Outputs
 from jaxfilter.core.factor import differentiate_densely
-from jaxfilter.core.lanes import spread
-from jaxfilter.core.recursion import Schedule
-from jaxfilter.inference.backward import SMOOTHED, run_smoother
-from jaxfilter.inference.feedback import run_feedback
-from jaxfilter.inference.forward import begin, run_forward, totals
-from jaxfilter.inference.score import is_gradient, run_score
-from jaxfilter.inference.system import Plan, Start, System
-from jaxfilter.inference.widening import may_be_alike, widen
+from jaxfilter.core.memory import check_fits
+from jaxfilter.inference.collapse import is_separated, run_collapsed, run_expanded
+from jaxfilter.inference.passes import TOTALS, Route, run_route, sizes
+from jaxfilter.inference.score import is_gradient
+from jaxfilter.inference.system import System
 
-_TOTALS = ("log_likelihood", "coarseness", "stalled")
 # Beyond this many numbers in a function, a gradient for each series costs too much.
 _MOST_SCORED_CONSTANTS = 512
 # The axes of each output that has a row per step, in states (n) and sensors (m).
@@ -39,12 +36,31 @@ _AXES = {
     "smoothed_mean": "n",
     "smoothed_cov": "nn",
     "lag_one_cov": "nn",
+    "variance": "n",
+    "smoothed_variance": "n",
+    # The parts of a belief, in which a covariance is finite.
+    "finite": "nn",
+    "packed": "nn",
+    "directions": "nn",
+    "predicted_finite": "nn",
+    "predicted_directions": "nn",
 }
+_CHEAPER = (
+    'Pass covariances="diagonal" or False, call log_likelihood, read fewer fields under jax.jit, '
+    "or feed the data to filter_chunk in parts."
+)
 
 
-def sweep(system: System, names: Sequence[str], keep_last: int | None = None) -> Outputs:
+def sweep(
+    system: System,
+    names: Sequence[str],
+    keep_last: int | None = None,
+    parallel: bool = False,
+    fresh: bool = True,
+) -> Outputs:
     """The named outputs for each series, and for all steps or only the last ones."""
-    routine, functions = Sweep(keep_last or system.rows.y.shape[1]), system.rows.functions
+    routine = Sweep(keep_last or system.rows.y.shape[1], parallel and system.rule is None, fresh)
+    functions = system.rows.functions
     constants = sum(leaf.size for leaf in jax.tree.leaves(functions))
     if constants <= _MOST_SCORED_CONSTANTS and not any(f.jaxpr.effects for f in functions):
         return batching.call(routine, system, tuple(names))
@@ -61,19 +77,25 @@ def sweep(system: System, names: Sequence[str], keep_last: int | None = None) ->
 
 @dataclass(frozen=True)
 class Sweep:
-    """The `batching.Routine` behind every call on whole series."""
+    """The `batching.Routine` behind every call on whole series. The fields are `Route`'s."""
 
     kept: int
+    parallel: bool = False
+    fresh: bool = True
 
     def shape(self, arguments: System, name: str) -> tuple[int, ...]:
-        if name in _TOTALS:
+        if name in TOTALS:
             return ()
         if is_gradient(name):
             return arguments.by_path()[name].shape[1:]
-        states, sensors = _sizes(arguments)
+        states, sensors = sizes(arguments)
         return self.kept, *(states if axis == "n" else sensors for axis in _AXES[name])
 
     def evaluate(self, arguments: System, names: Names, on_cpu: bool) -> Outputs:
+        # Only now is it known which outputs are read.
+        entries = sum(math.prod(self.shape(arguments, name)) for name in names)
+        size = batching.count_series(arguments) * entries * arguments.rows.y.dtype.itemsize
+        check_fits(size, "The result", _CHEAPER)
         return self.run(arguments, names, tuned=on_cpu, dense=False)
 
     def jvp(
@@ -91,7 +113,7 @@ class Sweep:
             changes["log_likelihood"] = jnp.asarray(
                 sum(_inner_product(outputs[path], moving[path]) for path in scored)
             )
-        if others := tuple(name for name in names if name not in _TOTALS):
+        if others := tuple(name for name in names if name not in TOTALS):
 
             def differentiable(values: dict[str, Array]) -> Outputs:
                 return self.run_for_derivatives(arguments.replacing(values), others, outputs)
@@ -118,94 +140,12 @@ class Sweep:
         return {name: replace(values[name], outputs[name]) for name in names}
 
     def run(self, system: System, names: Names, tuned: bool, dense: bool) -> Outputs:
-        """Run one covariance recursion for all series if they allow it."""
-        rows, start, rule = system.rows, system.start, system.rule
-        steps, series, size = rows.y.shape[1], batching.count_series(system), max(_sizes(system))
-        stages = [stage._replace(offset=None) for stage in rows.stages] if rule is None else None
-        constant = rule is None and all(array.shape[1] == 1 for array in jax.tree.leaves(stages))
-        tuned &= all(function.inlines for function in rows.functions)
-        schedule = Schedule(steps, self.kept, tuned, constant, tuned and xla.is_small(size))
-        # A sample is a function of the factors themselves, so those are differentiated.
-        dense &= system.last_draws is None
-
-        can_share = rule is None and batching.count_series((stages, start.noise, start.flat)) == 1
-        same_gaps = can_share and (len(rows.y) == 1 or _have_same_gaps(rows.y))
-        shift: Array | float = 0
-        if may_be_alike(system):
-            start, shift = widen(system, series, same_gaps, _normalised_innovations)
-
-        def run(shared: bool, settles: bool = constant) -> Outputs:
-            heavy = bool(rows.functions)
-            lanes = xla.group_size(series, size, shared, settles, heavy) if tuned else series
-            passes = partial(
-                _run_passes, plan=Plan(schedule, lanes, shared, dense, rule), names=names
-            )
-            noise, flat = jax.tree.map(lambda x: x[:1] if shared else x, start[1:])
-            started = system._replace(start=Start(start.mean, noise, flat))
-            return batching.in_groups(passes, started, lanes, schedule.one_kernel)
-
-        if isinstance(same_gaps, bool):
-            outputs = run(shared=same_gaps)
-        else:
-            outputs = lax.cond(
-                same_gaps, lambda: run(shared=True), lambda: run(shared=False, settles=False)
-            )
-        return {name: x + shift if name == "log_likelihood" else x for name, x in outputs.items()}
-
-
-def _normalised_innovations(system: System) -> Float[Array, "series steps sensors"]:
-    """Of series with the same covariances, by the loop that compiles soonest."""
-    series, steps, _ = system.rows.y.shape
-    plan = Plan(Schedule(steps, steps, False, False, False), series, True, False, None)
-    passes = partial(_run_passes, plan=plan, names=("normalised",))
-    return batching.in_groups(passes, system, series, False)["normalised"]
-
-
-def _have_same_gaps(ys: Float[Array, "series steps sensors"]) -> Bool[Array, ""]:
-    def compare() -> Bool[Array, ""]:
-        return (jnp.isnan(ys) == jnp.isnan(ys[0])).all()
-
-    # A sum is the quickest way to learn that there are no gaps at all.
-    return lax.cond(jnp.isnan(lax.stop_gradient(ys).sum()), compare, lambda: jnp.array(True))
-
-
-def _run_passes(system: System, plan: Plan, names: Names) -> Outputs:
-    outputs: Outputs = {}
-    if any(map(is_gradient, names)):
-        run = run_score if plan.rule is None else _run_relinearised_score
-        outputs = run(system, plan, [name for name in names if name not in _AXES])
-    if left := [name for name in names if name not in outputs]:
-        if any(name in SMOOTHED for name in left):
-            outputs = run_smoother(system, plan, left) | outputs
-        else:
-            forward = run_forward(begin(system.start, plan), system.rows, plan, left)
-            outputs = totals(forward.carry) | forward.outputs | outputs
-    return {name: outputs[name] for name in names}
-
-
-def _run_relinearised_score(system: System, plan: Plan, names: Sequence[str]) -> Outputs:
-    """A series that diverges has no gradient, so that the others can still be learned from."""
-    if plan.dense:  # for second derivatives, which the hand-written pass does not have
-        arrays = system.by_path()
-
-        def total(values: Outputs) -> tuple[Array, Outputs]:
-            found = _run_passes(system.replacing(values), plan, _TOTALS)
-            return found["log_likelihood"].sum(), found
-
-        values = {name: spread(arrays[name], plan.lanes) for name in names if is_gradient(name)}
-        gradients, outputs = jax.grad(total, has_aux=True)(values)
-        outputs |= gradients
-    else:
-        outputs = run_feedback(system, plan, [*names, "log_likelihood"])
-    diverged = jnp.isnan(outputs["log_likelihood"]) & ~jnp.isnan(system.start.mean).any(0)
-    return {
-        name: jnp.where(diverged, 0, x) if is_gradient(name) else x for name, x in outputs.items()
-    }
-
-
-def _sizes(system: System) -> tuple[int, int]:
-    """The numbers of states and sensors."""
-    return system.start.mean.shape[-1], system.rows.y.shape[-1]
+        route = Route(self.kept, tuned, dense, self.parallel, self.fresh)
+        if not is_separated(system):
+            return run_route(system, names, route)
+        if dense or system.last_draws is not None:
+            return run_expanded(system, names, partial(run_route, route=route))
+        return run_collapsed(system, names, partial(run_route, route=route))
 
 
 def _inner_product(gradient: Array, tangent: Array) -> Array:

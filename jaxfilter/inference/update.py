@@ -116,7 +116,7 @@ def correct(
         surprise=surprise,
         normalised=jnp.where(gain.precision > 0, surprise * root(gain.precision), jnp.nan),
         log_likelihood=gain.log_normaliser - (surprise * gain.precision * surprise).sum(0) / 2,
-        impossible=lax.cond(gain.certain.any(), contradicts, lambda: zero),
+        impossible=xla.shortcut(gain.certain.any(), contradicts, lambda: zero),
         rejected=zero,
     )
 

@@ -17,10 +17,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxfilter.core.arrays import product
+from jaxfilter.core.batching import pick
 from jaxfilter.core.rounding import epsilon, reciprocal, root
 from jaxfilter.inference.system import Rows, Start, System
 
-_FEWEST_STATES = 3  # two cannot be alike enough to matter
+# Less information than this about a state is what rounding leaves of none, even in float64.
+_LEAST_REAL = 1e-11
 
 
 class _Glimpse(NamedTuple):
@@ -39,18 +41,25 @@ class _Width(NamedTuple):
     basis: Float[Array, "n n"]
     weights: Float[Array, " n"]
     shift: Float[Array, ""]
+    doubtful: Bool[Array, ""]
 
 
 class Widened(NamedTuple):
-    """For each series: its start, and what its log-likelihood then lacks of the diffuse one."""
+    """For each series: its start, what its log-likelihood then lacks of the diffuse one, and
+    whether even all its data tell the states apart by little more than rounding.
+    """
 
     start: Start
     shift: Float[Array, " series"]
+    doubtful: Bool[Array, " series"]
 
 
 def may_be_alike(system: System) -> bool:
+    """Two states can be, only if the observation's matrix varies."""
     flat = system.start.flat
-    return flat is not None and not system.rows.functions and flat.shape[-1] >= _FEWEST_STATES
+    if flat is None or system.rows.functions:
+        return False
+    return flat.shape[-1] > 1 + (system.rows.stages[1].matrix.shape[1] == 1)
 
 
 def widen(
@@ -62,65 +71,84 @@ def widen(
     size, dtype = mean.shape[-1], mean.dtype
 
     def look(index: Array, seen: _Glimpse) -> _Glimpse:
-        found = _glimpse(_pick(fixed, index))
+        found = _glimpse(pick(fixed, index))
         return jax.tree.map(lambda all, new: all.at[index].set(new), seen, found)
 
     seen = _Glimpse(jnp.zeros(series, bool), jnp.zeros((series, size), dtype))
     seen = lax.fori_loop(0, jnp.where(shared, 1, series), look, seen)
     seen = jax.tree.map(lambda x: jnp.where(shared, x[:1], x), seen)
 
+    zeros = jnp.zeros((size, size), dtype)
+    unneeded = _Width(zeros, zeros[0], zeros[0, 0], jnp.array(False))
+
     def measure(index: Array) -> _Width:
         return lax.cond(
             seen.alike[index],
-            lambda: _measure(_pick(fixed, index), seen.scales[index], normalised),
-            lambda: _Width(*(jnp.zeros((size,) * axes, dtype) for axes in (2, 1, 0))),
+            lambda: _measure(pick(fixed, index), seen.scales[index], normalised),
+            lambda: unneeded,
         )
 
-    basis, weights, shift = lax.map(measure, jnp.arange(series))
+    basis, weights, shift, doubtful = lax.map(measure, jnp.arange(series))
     wide = seen.alike[:, None] & (seen.scales > 0)
     noise = noise._replace(
         basis=jnp.where(wide[:, None], basis, noise.basis),
         weights=jnp.where(wide, weights, noise.weights),
     )
-    return Widened(Start(mean, noise, jnp.where(wide, 0, flat)), shift)
-
-
-def _pick(tree: PyTree, index: Array) -> PyTree:
-    return jax.tree.map(lambda x: x[index if len(x) > 1 else 0], tree)
+    return Widened(Start(mean, noise, jnp.where(wide, 0, flat)), shift, doubtful)
 
 
 def _glimpse(system: System) -> _Glimpse:
-    """Of one series. Unobservable states cancel exactly, unless they turn by inexact numbers."""
-    flat, stages, observed = system.start.flat, system.rows.stages, ~jnp.isnan(system.rows.y)
+    """Of one series, from each sensor's first readings."""
+    flat, (moves, sees), observed = system.start.flat, system.rows.stages, ~jnp.isnan(system.rows.y)
     assert flat is not None
-    size, eps = len(flat), epsilon(flat)
+    size, eps, varies = len(flat), epsilon(flat), len(sees.matrix) > 1
+    slopes = jnp.where(observed[..., None], abs(sees.matrix), 0) if varies else abs(sees.matrix)
+    largest, wanted = slopes.max(0), jnp.minimum(observed.sum(0), flat.sum())
 
     def gather(loop: tuple) -> tuple:
-        step, count, states, spread, rows, noises = loop
-        moves, sees = _pick(stages, step)
-        row = jnp.where(observed[step, :, None], product(sees.matrix, states), 0)
-        noise = (product(sees.matrix, spread) * sees.matrix).sum(1) + jnp.diagonal(sees.noise.cov)
-        spread = product(product(moves.matrix, spread), moves.matrix.T) + moves.noise.cov
-        kept = rows.at[count].set(row), noises.at[count].set(noise)
-        return step + 1, count + observed[step].any(), product(moves.matrix, states), spread, *kept
+        step, counts, states, spread, rows, reach = loop
+        move, see = pick((moves, sees), step)
+        fresh, row = observed[step] & (counts < wanted), product(see.matrix, states)
+        noise = (product(see.matrix, spread) * see.matrix).sum(1) + jnp.diagonal(see.noise.cov)
+        # A regressor that starts small is measured by what it becomes.
+        most = product(largest, abs(states)) if varies else abs(row)
+        most = jnp.where(fresh[:, None], jnp.c_[most, root(noise)], 0)
+        rows = rows.at[jnp.where(fresh, counts, size), jnp.arange(len(row))].set(row, mode="drop")
+        spread = product(product(move.matrix, spread), move.matrix.T) + move.noise.cov
+        return (
+            step + 1,
+            counts + fresh,
+            product(move.matrix, states),
+            spread,
+            rows,
+            jnp.maximum(reach, most),
+        )
 
-    def wants_more(loop: tuple) -> Bool[Array, ""]:
-        return (loop[0] < len(observed)) & (loop[1] < flat.sum())
-
-    rows = jnp.zeros((size, observed.shape[1], size), flat.dtype)
-    loop = 0, 0, jnp.diag(flat), system.start.noise.cov, rows, rows[..., 0]
-    *_, rows, noises = lax.while_loop(wants_more, gather, loop)
-    scales = reciprocal((abs(rows) * reciprocal(root(noises.max(0)))[:, None]).max((0, 1)))
+    rows = jnp.zeros((size, len(wanted), size), flat.dtype)
+    loop = (
+        0,
+        0 * observed.sum(0),
+        jnp.diag(flat),
+        system.start.noise.cov,
+        rows,
+        jnp.pad(rows[0], [(0, 0), (0, 1)]),
+    )
+    *_, rows, reach = lax.while_loop(lambda loop: (loop[1] < wanted).any(), gather, loop)
+    scales = reciprocal((reach[:, :-1] * reciprocal(reach[:, -1:])).max(0))
 
     rows = rows.reshape(-1, size)
-    for axis in 0, 1, 0:  # so that the units of neither states nor sensors matter
-        rows *= reciprocal(abs(rows).max(axis, keepdims=True))
-    values = jnp.linalg.svd(jnp.where(jnp.isfinite(rows), rows, 0), compute_uv=False)
-    small = (jnp.arange(size) < rows.any(0).sum()) & (values < eps**0.4 * values[0])
-    moves = stages[0].matrix[0]
-    among = rows.any(0) & rows.any(0)[:, None]
-    turning = (among & (moves * moves.T < 0)).any() & (among & (moves % 1 != 0)).any()
-    alike = (small & (turning | (values > 16 * eps * values[0]))).any()
+    seen, scaled = rows.any(0), rows * scales
+    scaled *= reciprocal(abs(scaled).max(1, keepdims=True))
+    values = jnp.linalg.svd(jnp.where(jnp.isfinite(scaled), scaled, 0), compute_uv=False)
+    small = (jnp.arange(size) < seen.sum()) & (values < eps**0.4 * values[0])
+    # Unobservable states cancel exactly, unless they turn by inexact numbers or are seen by them.
+    among, motion = seen & seen[:, None], moves.matrix[0]
+    inexact = (among & (motion * motion.T < 0)).any() & (among & (motion % 1 != 0)).any()
+    inexact |= varies & (rows % 1 != 0).any()
+    alike = (small & (inexact | (values > 16 * eps * values[0]))).any()
+
+    first = jnp.take_along_axis(slopes, jnp.argmax(slopes > 0, 0, keepdims=True), 0)[0]
+    alike |= ((first < eps**0.4 * largest) & (flat > 0)).any()
     return _Glimpse(alike & jnp.isfinite(scales**2 / eps**1.5).all(), scales)
 
 
@@ -138,7 +166,8 @@ def _measure(system: System, scales: Array, normalised: Callable[[System], Array
     left, values, right = left[:, order], values[order], right[order]
     known = (values > eps**0.5) & (jnp.arange(size) < seen.sum())
     information = jnp.where(known, values, 1) ** 2
-    extra = 1 / eps + 1 / (eps**0.5 * information)
+    # Any wider, and rounding would cost more than the shrinkage that it saves.
+    extra = 1 / (32 * eps) + 1 / (eps**0.5 * information)
 
     growth, estimates = 1 + extra * information, product(triangle[:, size], left)
     terms = jnp.log(2 * math.pi * growth / information) + estimates**2 / growth
@@ -151,7 +180,12 @@ def _measure(system: System, scales: Array, normalised: Callable[[System], Array
 
     # The directions of the states that were seen take those states' columns.
     place = jnp.cumsum(seen) - 1
-    return _Width((right * scales)[place].T, 1 + extra[place], shift)
+    # The filter's rounding adds up over the steps, against what little tells the states apart.
+    count = (~jnp.isnan(system.rows.y)).sum()
+    least = jnp.clip(100 * eps * count, eps**0.5, 0.02)
+    real = (values > _LEAST_REAL) & (jnp.arange(size) < jnp.minimum(seen.sum(), count))
+    doubtful = real & (values < least)
+    return _Width((right * scales)[place].T, 1 + extra[place], shift, doubtful.any())
 
 
 def _augmented(system: System, scales: Array) -> System:

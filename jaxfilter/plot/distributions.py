@@ -62,6 +62,8 @@ def contours(
         else ([1], [checked(model)])
     )
     means, covs = map(np.array, zip(*(_pair(part, columns) for part in parts), strict=True))
+    if not (np.linalg.det(covs) > 0).all():
+        raise ValueError("These two columns are singular, so they have no density. Plot ellipses.")
     flat = GaussianMixture(without_marks(weights), means, covs)
     reach = 3.5 * np.sqrt(np.diagonal(covs, 0, 1, 2))
     grid = np.meshgrid(*np.linspace((means - reach).min(0), (means + reach).max(0), _GRID).T)
@@ -89,6 +91,8 @@ def clusters(
 
 def explained_variance(found: PCA, *, axes: Any = None) -> Any:
     """Each component's share of the variance, and their running total."""
+    if not isinstance(found, PCA):
+        raise TypeError(f"This plots the result of pca, not {type(found).__name__}.")
     axes, shares = one_axes(axes), np.asarray(found.explained_variance_ratio)
     places = np.arange(len(shares)) + 1
     axes.bar(places, shares, label="each")

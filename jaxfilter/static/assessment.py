@@ -34,7 +34,7 @@ class Assessment(eqx.Module):
         bias: Their mean.
         cov: Their covariance.
         bound: For a fixed truth, the Cramér-Rao bound on an unbiased estimator's `cov`. For a
-            random one, Van Trees' bound on any estimator's `mean_square`.
+            random one, Van Trees' bound on any estimator's `mean_square`. NaN if there is none.
         claimed_cov: The mean of the covariances that the estimator gave, if it gave any.
         failures: How many trials gave no finite estimate. The moments leave those out.
     """
@@ -172,5 +172,6 @@ def _assess(
     sound = jnp.isfinite(errors).all(1)
     spread = gaussian.fit(errors, sound)
     claimed = None if claims is None else jnp.where(sound, claims.T, 0).T.sum(0) / sound.sum()
+    status &= ~Status.UNIDENTIFIABLE.value
     status = first_of(status, flag(Status.DIVERGED, ~sound.all()))
     return Assessment(errors, spread.mean, spread.cov, bound, claimed, (~sound).sum(), status)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
+from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxfilter.core.arrays import as_float_array, check_shape, product
@@ -78,20 +78,21 @@ class BinomialMixture(Mixture):
         return jnp.broadcast_to(trials, (rows, self.columns))
 
     def _log_densities(self, x: Array) -> tuple[Callable[[Array], Array], Array]:
-        """Each row becomes its successes, its failures, and the logarithm of their orderings."""
+        """Each row becomes its successes, its failures, and the most that their density can be."""
         trials = self._trials(len(x))
-        orderings = (gammaln(trials + 1) - gammaln(x + 1) - gammaln(trials - x + 1)).sum(1)
-        return self._of_outcomes, jnp.column_stack([x, trials - x, orderings])
+        peak = (_stirling_rest(trials) - _stirling_rest(x) - _stirling_rest(trials - x)).sum(1)
+        return self._of_outcomes, jnp.column_stack([x, trials - x, peak])
 
     def _of_outcomes(self, block: Float[Array, "2*d+1 rows"]) -> Float[Array, "k rows"]:
-        chances = self._chances
-        never = jnp.hstack([chances == 0, chances == 1])
-        logs = (
-            jnp.log(jnp.where(chances == 0, 1, chances)),
-            jnp.log1p(-jnp.where(chances == 1, 0, chances)),
+        """By Loader's (2000) deviance, in which many trials leave nothing large to cancel."""
+        (successes, failures), chances = jnp.vsplit(block[:-1], 2), self._chances[..., None]
+        trials = successes + failures
+        excess = successes - trials * chances
+        sides = (
+            _deviance(successes, excess, trials * chances),
+            _deviance(failures, -excess, trials * (1 - chances)),
         )
-        impossible = product(never.astype(block.dtype), block[:-1]) > 0
-        return jnp.where(impossible, -jnp.inf, product(jnp.hstack(logs), block[:-1]) + block[-1])
+        return block[-1] - (sides[0] + sides[1]).sum(1)
 
     def _draw(self, key: PRNGKeyArray, labels: Int[Array, " count"]) -> Array:
         counts = jax.random.binomial(key, self._trials(len(labels)), self._chances[labels])
@@ -106,7 +107,7 @@ class BinomialMixture(Mixture):
         return updated(self, weights=marks[0], probabilities=marks[1])
 
     def prepare(self, x: Array, weights: Array) -> tuple[tuple, Int[Array, ""]]:
-        width, outcomes = len(self.weights) + 2 * self.columns, self._log_densities(x)[1]
+        width, outcomes = len(self.weights) * self.columns, self._log_densities(x)[1]
         return (in_blocks(outcomes, width), in_blocks(weights, width, "constant")), self._faults(x)
 
     def guess(self, x: Array, weights: Array, key: PRNGKeyArray) -> tuple[Self, Int[Array, ""]]:
@@ -132,3 +133,26 @@ class BinomialMixture(Mixture):
         gain += (trials * jnp.square(new - old) * reciprocal(middle * (1 - middle))).sum() / 2
         model = updated(self, weights=weights, probabilities=new)
         return Improvement(height, model, gain, jnp.array(False))
+
+
+def _stirling_rest(count: Array) -> Array:
+    """log(count!) − count·log(count) + count."""
+    large = jnp.maximum(count, 20)
+    series = (
+        jnp.polyval(jnp.array([-1 / 1680, 1 / 1260, -1 / 360, 1 / 12], count.dtype), large**-2)
+        / large
+    )
+    direct = gammaln(count + 1) - xlogy(count, count) + count
+    return jnp.where(count < 20, direct, jnp.log(2 * math.pi * large) / 2 + series)
+
+
+def _deviance(count: Array, excess: Array, expected: Array) -> Array:
+    """count·log(count / expected)."""
+    some, near = (count > 0) & (expected > 0), abs(excess) < expected / 2
+    expected = jnp.where(some, expected, 1)
+    logs = jnp.where(
+        near,
+        jnp.log1p(jnp.where(near, excess, 0) / expected),
+        jnp.log(jnp.where(some, count, 1) / expected),
+    )
+    return jnp.where(some, count * logs, jnp.where(count > 0, jnp.inf, 0))

@@ -52,7 +52,7 @@ WORDING = {
     ),
     Status.UNIDENTIFIABLE: (
         "The measurements do not determine the unknowns: at the estimate, some combination of "
-        "them has no effect. Measure more, try another start, or give a prior."
+        "them has no effect. Measure more, try another start, or use a narrower prior."
     ),
     Status.COLLAPSED: "Only a few samples carry any weight, so the estimate is poor. Use more.",
 }

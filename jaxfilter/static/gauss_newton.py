@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfilter.core.arrays import product
-from jaxfilter.core.rounding import epsilon
+from jaxfilter.core.rounding import epsilon, reciprocal
 from jaxfilter.core.status import Status, first_of, flag
 from jaxfilter.learning.objective import choose
 from jaxfilter.static.whitening import Solution, solve_rows
@@ -18,7 +18,7 @@ from jaxfilter.static.whitening import Solution, solve_rows
 # From a point to the slopes [rows, n] of the expected values, and the residuals [rows].
 Rows: TypeAlias = Callable[[Array], tuple[Array, Array]]
 
-_MOST_TRIALS = 500
+_MOST_TRIALS = 5000
 
 
 class _Point(NamedTuple):
@@ -110,7 +110,14 @@ def _search(rows: Rows, start: Array, size: Array) -> _Search:
     def goes_on(search: _Search) -> Bool[Array, ""]:
         return ~search.converged & (search.trials < _MOST_TRIALS) & (search.damping < eps**-2)
 
+    # A symmetric start may be a saddle, which a nudge of a hundredth of the noise leaves.
+    point = evaluate(start)
+    nudge = jnp.cos(jnp.arange(count, dtype=start.dtype)) * reciprocal(
+        100 * jnp.linalg.norm(point.triangle[:, :-1], axis=0)
+    )
+    nudged = evaluate(start + nudge)
+    point = choose(nudged.squares <= 2 * point.squares + 1, nudged, point)
     first = _Search(
-        evaluate(start), jnp.full((), 1e-3, start.dtype), 0 * start, jnp.int32(0), jnp.array(False)
+        point, jnp.full((), 1e-3, start.dtype), 0 * start, jnp.int32(0), jnp.array(False)
     )
     return lax.while_loop(goes_on, attempt, first)

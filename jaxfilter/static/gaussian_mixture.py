@@ -31,7 +31,7 @@ from jaxfilter.static.mixture import (
 )
 from jaxfilter.static.rows import in_blocks, on_host, read_rows, sum_blocks
 
-FLOOR = 1e-10
+FLOOR = 1e-16
 # The axes of `covs`, in components (k) and columns (d).
 _AXES = {"full": "kdd", "tied": "dd", "diagonal": "kd", "spherical": "k"}
 
@@ -175,13 +175,15 @@ class GaussianMixture(Mixture):
         return _Data(*blocks, *self._least_variances(x, weights)), self._faults(x)
 
     def _least_variances(self, x: Array, weights: Array) -> tuple[Array, Array]:
-        shares, offsets = weights / weights.sum(), x - x[0]
-        shift = product(shares, offsets)
-        variances, size = product(shares, jnp.square(offsets - shift)), jnp.square(x[0] + shift)
+        shares, origin = weights / weights.sum(), x[jnp.argmax(weights)]
+        variances = product(shares, jnp.square(x - origin - product(shares, x - origin)))
         # A constant column has only its own size to go by, and a column of zeros nothing.
-        scale = jnp.where(variances > 0, variances, jnp.where(size > 0, size, 1))
-        rounding = (4 * epsilon(x)) ** 2 * (size + scale)
-        return self.floor * scale + rounding + jnp.finfo(x.dtype).tiny / epsilon(x), variances > 0
+        scale = jnp.where(variances > 0, variances, jnp.where(origin != 0, origin * origin, 1))
+        return self.floor * scale + jnp.finfo(x.dtype).tiny / epsilon(x), variances > 0
+
+    def _floors(self, data: _Data) -> Float[Array, "k d"]:
+        """No component is narrower than the rounding of its own mean, either."""
+        return data.floor + jnp.square(4 * epsilon(data.floor) * self._centres)
 
     def guess(self, x: Array, weights: Array, key: PRNGKeyArray) -> tuple[Self, Int[Array, ""]]:
         count = len(self.weights)
@@ -207,7 +209,7 @@ class GaussianMixture(Mixture):
         means = self.means + self._apply(roots[0], shift).reshape(self.means.shape)
 
         resize = self._resize_matrices if self._has_matrices else self._resize_diagonals
-        covs, change, floored = resize(roots, second, counts, data.floor, held.covs)
+        covs, change, floored = resize(roots, second, counts, self._floors(data), held.covs)
         squares = jnp.square(shift).sum((1, 2)) + jnp.square(change).sum((1, 2)) / 2
         model = updated(self, weights=weights, means=means, covs=covs.reshape(self.covs.shape))
         return Improvement(height, model, gain + (counts * squares).sum() / 2, floored)
@@ -231,6 +233,7 @@ class GaussianMixture(Mixture):
         (lower, inverse, _), eye = roots, jnp.eye(self.columns, dtype=second.dtype)
         if self.covariance == "tied":
             second = (second * (counts / counts.sum())[:, None, None]).sum(0, keepdims=True)
+            floor = floor.max(0)
         kept = held_rows(held, len(second)) | (counts == 0) & (self.covariance == "full")
         covs = product(product(lower, second), lower.mT)
         # A matrix cannot hold a variance much below the rounding of its diagonal.
@@ -249,7 +252,7 @@ class GaussianMixture(Mixture):
         old = self.covs.reshape(len(counts), -1)
         ratios = second[..., 0]
         if self.covariance == "spherical":
-            ratios, floor = ratios.mean(1, keepdims=True), floor.mean()
+            ratios, floor = ratios.mean(1, keepdims=True), floor.mean(1, keepdims=True)
         kept = np.broadcast_to(held, self.covs.shape).reshape(old.shape) | (counts == 0)[:, None]
         new = jnp.where(kept, old, jnp.maximum(old * ratios, floor))
         change = jnp.broadcast_to((new / old - 1)[..., None], second.shape)
@@ -260,7 +263,8 @@ class GaussianMixture(Mixture):
         spacing = epsilon(variances) * self._centres
         coarse = jnp.square(spacing / COARSEST_SPACING) > variances
         return flag(
-            Status.LOW_PRECISION, (coarse & data.varies & (variances > 2 * data.floor)).any()
+            Status.LOW_PRECISION,
+            (coarse & data.varies & (variances > 2 * self._floors(data))).any(),
         )
 
 

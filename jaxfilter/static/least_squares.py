@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxfilter.core.arrays import as_float_array, check_shape, is_traced, product
+from jaxfilter.core.rounding import COARSEST_SPACING, epsilon
 from jaxfilter.core.status import Status, first_of, flag, reported, spoil
 from jaxfilter.inference.assembly import common_type
 from jaxfilter.inference.data import Data
@@ -18,7 +19,7 @@ from jaxfilter.models.parameters import PerStep
 from jaxfilter.models.priors import Diffuse, Gaussian
 from jaxfilter.models.state_space import StateSpaceModel
 from jaxfilter.static.estimate import Estimate
-from jaxfilter.static.rows import read_weights, weight_faults
+from jaxfilter.static.rows import read_numbers, read_weights, weight_faults
 from jaxfilter.static.whitening import solve_rows, whitener
 
 _WORDING = {
@@ -30,7 +31,7 @@ _WORDING = {
         "recursive_least_squares."
     ),
     Status.NO_DATA: "The fit leaves no residual from which to learn the noise. Pass cov.",
-    Status.OVERFLOW: "A variance overflowed: the rows forget an unknown that they do not measure.",
+    Status.OVERFLOW: "A variance overflowed: the rows hardly measure one of the unknowns.",
 }
 
 
@@ -93,7 +94,7 @@ def recursive_least_squares(
 
 
 def _read(design: Any, y: Any) -> tuple[Array, Array]:
-    design, y = as_float_array(design, "design"), as_float_array(y, "y")
+    design, y = read_numbers(design, "design"), read_numbers(y, "y")
     check_shape("y", y.shape, ("rows",), ("rows", 1), reason=". For several, use jax.vmap")
     check_shape("design", design.shape, (len(y), "unknowns"), (len(y),))
     if not design.size:
@@ -137,7 +138,9 @@ def _least_squares(
         flag(Status.NO_DATA, (spare == 0) & (not known)),
     )
     cov = found.cov if known else found.cov * (squares / spare)
-    return Estimate(spoil(found.mean, status), spoil(cov, status), status), found.weakest
+    coarse = known & (epsilon(table) * abs(table[:, -1]).max() > COARSEST_SPACING)
+    mean, cov = spoil(found.mean, status), spoil(cov, status)
+    return Estimate(mean, cov, first_of(status, flag(Status.LOW_PRECISION, coarse))), found.weakest
 
 
 @jax.jit
@@ -158,5 +161,5 @@ def _recursive(
 
     batch = solve_rows(design.astype(forgetting.dtype), jnp.zeros(len(y), forgetting.dtype))
     redundant = flag(Status.UNIDENTIFIABLE, ~batch.determined & (prior is None))
-    status = first_of(found["status"], redundant)
+    status = first_of(found["status"] & ~Status.LOW_PRECISION.value, redundant, found["status"])
     return Recursive(found["mean"], found["cov"], found["innovation"][:, 0], status), batch.weakest

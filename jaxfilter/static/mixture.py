@@ -117,7 +117,7 @@ def seeds(
     Returns the rows that it picked, a variance around them, and whether it ran out of rows.
     """
     weights = weights / weights.sum()
-    offsets = (x - x[0]).T
+    offsets = (x - x[jnp.argmax(weights)]).T
     offsets -= (offsets * weights).sum(1, keepdims=True)
     variances = (offsets * offsets * weights).sum(1)
     points = offsets * reciprocal(root(variances))[:, None]

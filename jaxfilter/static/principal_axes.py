@@ -129,8 +129,14 @@ def _by_eigenvalues(scatter: Scatter, task: Task) -> tuple[Axes, Bool[Array, ""]
     scale = _scale(jnp.diagonal(cov), task)
     variances, vectors = jnp.linalg.eigh(cov / scale / scale[:, None])
     variances, mean = jnp.maximum(variances[::-1], 0), scatter.total / scatter.rows
-    blurred = variances[task.wanted - 1] < epsilon(cov) ** 0.4 * variances[0]
-    return _leading(mean, scale, variances, vectors.T[::-1], task), blurred
+    return _leading(mean, scale, variances, vectors.T[::-1], task), _is_blurred(variances, task)
+
+
+def _is_blurred(variances: Array, task: Task) -> Bool[Array, ""]:
+    """Whether the last that is wanted, or the sum of the rest, is small beside the first."""
+    rest = variances[task.wanted :]
+    least = jnp.minimum(variances[: task.wanted][-1], rest.sum() if len(rest) else jnp.inf)
+    return least < epsilon(variances) ** 0.4 * variances[0]
 
 
 @partial(jax.jit, static_argnames="task")
@@ -144,22 +150,26 @@ def _conditioning(scatter: Scatter, task: Task) -> tuple[Array, Array]:
 
 @partial(jax.jit, static_argnames="task")
 def _by_singular_values(scatter: Scatter, back: Float[Array, "d d"], task: Task) -> Axes:
-    cov, eps = scatter.covariance(task.centre), epsilon(back)
+    cov = scatter.covariance(task.centre)
     std = root(jnp.diagonal(cov))
     correlations = cov * reciprocal(std) * reciprocal(std)[:, None]
     # Mere rounding may have left a direction that has no variance with a negative one.
     values, vectors = jnp.linalg.eigh(correlations)
     table = product((vectors * root(values)).T * std, back)
-    spreads = jnp.square(table).sum(0)
-    scale = _scale(spreads, task)
-    # With its columns in falling order, a table in mixed units keeps its small values.
-    order = jnp.argsort(-spreads / scale / scale)
-    _, values, components = jnp.linalg.svd((table / scale)[:, order])
-    components = components[:, jnp.argsort(order)]
-    noise = 8 * eps * product(abs(components), root(spreads) / scale)
-    variances = lax.cummin(jnp.where(values <= noise, 0, values) ** 2)
+    scale = _scale(jnp.square(table).sum(0), task)
     mean = product(scatter.total / scatter.rows, back)
-    return _leading(mean, scale, variances, components, task)
+    return _leading(mean, scale, *_singular(table / scale), task)
+
+
+def _singular(table: Array) -> tuple[Array, Array]:
+    """The squared singular values, or zero for those that are mere rounding, and the components."""
+    lengths = jnp.linalg.norm(table, axis=0)
+    # With its columns in falling order, a table in mixed units keeps its small values.
+    order = jnp.argsort(-lengths)
+    left, values, _ = jnp.linalg.svd(table[:, order].T, full_matrices=False)
+    components = left.T[:, jnp.argsort(order)]
+    noise = 8 * epsilon(table) * product(abs(components), lengths)
+    return lax.cummin(jnp.where(values <= noise, 0, values) ** 2), components
 
 
 def _leading(mean: Array, scale: Array, variances: Array, components: Array, task: Task) -> Axes:
@@ -178,19 +188,23 @@ def _std(variances: Array) -> Array:
 
 
 def _wide(table: Float[Array, "rows d"], task: Task) -> tuple[Array, Array, Array]:
-    """The tall solver on the transpose gives the scores, and those give the components."""
-    rows, size = table.shape
-    # Centring leaves one direction with no variance, which needs no second pass to find.
-    rank = rows - task.centre
-    transposed = Task(min(task.wanted, rank), False, False, "tall", complete=True)
+    """The products of the rows give the scores, and those give the components."""
+    rows, most = len(table), min(table.shape)
+    # Centring leaves one direction with no variance, which takes no second pass to find.
+    rank, kept = min(rows - task.centre, most), most if task.complete else task.wanted
+    squares, scores = jnp.linalg.eigh(product(table, table.T))
+    squares = jnp.maximum(squares[::-1][:most], 0)
 
-    def scatter_in(basis: Array | None) -> Scatter:
-        turned = table if basis is None else product(basis.T, table)
-        return Scatter(jnp.asarray(rows, table.dtype), turned[:, 0], product(turned, turned.T))
+    def carefully() -> tuple[Array, Array]:
+        squares, components = _singular(table)
+        return squares, components[:kept]
 
-    found, kept = _tall(scatter_in, transposed), min(rows, size) if task.complete else task.wanted
-    variances = jnp.where(jnp.arange(rows) < rank, found.variances, 0)
-    components = jnp.linalg.qr(product(found.components[:kept], table).T)[0].T
+    squares, components = lax.cond(
+        _is_blurred(squares[:rank], task),
+        carefully,
+        lambda: (squares, jnp.linalg.qr(product(scores.T[::-1][:kept], table).T)[0].T),
+    )
+    variances = jnp.where(jnp.arange(most) < rank, squares / (rows - 1), 0)
     return variances[:kept], components, variances[kept:].sum()
 
 
@@ -224,4 +238,12 @@ def _randomised(
     loop = 0, start, start[:count, 0], start.T[:count], unknown, unknown
     _, _, values, components, error, _ = lax.while_loop(is_worth_more, step, loop)
     variances = values * (values / (len(table) - 1))
-    return (variances, components, jnp.maximum(total - variances.sum(), 0)), error <= tolerance
+    rest = lax.cond(
+        total - variances.sum() < eps**0.4 * total,
+        lambda: (
+            jnp.square(table - product(product(table, components.T), components)).sum()
+            / (len(table) - 1)
+        ),
+        lambda: total - variances.sum(),
+    )
+    return (variances, components, rest), (error <= tolerance) & (values[-1] > eps**0.5 * values[0])

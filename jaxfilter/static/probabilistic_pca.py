@@ -144,9 +144,9 @@ class ProbabilisticPCA(Latent):
         )
 
     def _floor(self, x: Array) -> Float[Array, ""]:
-        """Any less noise would round away the prior of a row with few values."""
-        largest = jnp.nanvar(x, 0).max()
-        return 8 * len(self.loadings) * epsilon(x) * jnp.where(largest > 0, largest, 1)
+        """With gaps, any less noise would round away the prior of a row that has few values."""
+        largest, share = jnp.nanvar(x, 0).max(), 8 * len(self.loadings) * epsilon(x)
+        return jnp.where(jnp.isnan(x).any(), share, share**2) * jnp.where(largest > 0, largest, 1)
 
     def guess(self, x: Array, weights: Array, key: PRNGKeyArray) -> tuple[Self, Int[Array, ""]]:
         """The PCA with each gap at its column's mean, which is the maximum if there is none."""

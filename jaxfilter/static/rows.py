@@ -1,17 +1,27 @@
 """Read a table of samples, and work through it in blocks that stay in the cache."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxfilter.core import xla
-from jaxfilter.core.arrays import as_float_array, as_host_floats, check_shape, is_traced
-from jaxfilter.core.rounding import compensated_add
-from jaxfilter.core.status import Status, flag
+from jaxfilter.core.arrays import (
+    as_float_array,
+    as_host_floats,
+    as_real_array,
+    check_shape,
+    is_traced,
+)
+from jaxfilter.core.rounding import COARSEST_SPACING, compensated_add
+from jaxfilter.core.status import PrecisionWarning, Status, flag
+
+SAMPLED_ROWS = 256
 
 
 def as_rows(x: Any, columns: int | None = None) -> Any:
@@ -26,7 +36,26 @@ def as_rows(x: Any, columns: int | None = None) -> Any:
 
 
 def read_rows(x: Any, columns: int | None = None) -> Float[Array, "rows columns"]:
-    return as_rows(as_float_array(x, "x"), columns)
+    return as_rows(read_numbers(x, "x"), columns)
+
+
+def read_numbers(value: Any, name: str) -> Float[Array, "..."]:
+    """With a warning if JAX's type rounds away much of what varies from row to row."""
+    given = as_real_array(value, name)
+    array = as_float_array(given, name)
+    if given.size > 1 and given.dtype.itemsize > array.dtype.itemsize:
+        sample = given[:: -(-len(given) // SAMPLED_ROWS)]
+        with np.errstate(invalid="ignore", over="ignore"):
+            errors = np.fmax.reduce(abs(sample - sample.astype(array.dtype)))
+            span = np.fmax.reduce(sample) - np.fmin.reduce(sample)
+        if np.any((span > 0) & (errors > COARSEST_SPACING * span / 8)):
+            warnings.warn(
+                f"{name} varies too little beside its size for {array.dtype}. Subtract an offset "
+                "from it, or use float64.",
+                PrecisionWarning,
+                stacklevel=4,
+            )
+    return array
 
 
 def read_weights(weights: Any, rows: int) -> Float[Array, " rows"] | None:

@@ -14,8 +14,7 @@ from jaxtyping import Array, Float
 from jaxfilter.core import xla
 from jaxfilter.core.arrays import product
 from jaxfilter.core.rounding import compensated_add
-
-_SAMPLED_ROWS = 256
+from jaxfilter.static.rows import SAMPLED_ROWS
 
 
 class Scatter(NamedTuple):
@@ -32,7 +31,7 @@ class Scatter(NamedTuple):
 
 def rough_mean(x: Array | np.ndarray) -> Array | np.ndarray:
     """Near enough to the mean for little to cancel, and exact for a constant column."""
-    return x[0] + (x[:: -(-len(x) // _SAMPLED_ROWS)] - x[0]).mean(0)
+    return x[0] + (x[:: -(-len(x) // SAMPLED_ROWS)] - x[0]).mean(0)
 
 
 def scatter_of(x: Float[Array, "rows d"], origin: Array, basis: Array | None) -> Scatter:

@@ -68,7 +68,7 @@ def _welch(x: Array, segment: int) -> Spectrum:
 def _model_spectrum(model: StateSpaceModel, frequencies: Array) -> tuple[Spectrum, Array]:
     if varies_in_time(model) or not model.is_linear:
         raise ValueError("Only a linear model without PerStep arrays has a spectrum.")
-    system, status, _ = without_data(model, 1)
+    system, status, *_ = without_data(model, 1)
     transition, observation = jax.tree.map(lambda x: x[0, 0], system.rows.stages)
     size = len(transition.matrix)
 

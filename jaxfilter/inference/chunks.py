@@ -1,0 +1,118 @@
+"""Filter a series that arrives in parts."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxfilter.core.arrays import check_shape
+from jaxfilter.core.covariance import Noise
+from jaxfilter.core.gaussian import triangularise
+from jaxfilter.core.status import reported, spoil
+from jaxfilter.inference.assembly import as_observation_rows, prepare
+from jaxfilter.inference.beliefs import Belief, factor_of, from_parts, start_from
+from jaxfilter.inference.data import Data, read_data
+from jaxfilter.inference.filtering import Detail, estimate, read_covariances
+from jaxfilter.inference.methods import Method, Rule, read_rule
+from jaxfilter.inference.outcome import Problem, load
+from jaxfilter.inference.results import Filtered
+from jaxfilter.inference.system import Start
+from jaxfilter.models.parameters import PerStep, is_per_step
+from jaxfilter.models.state_space import StateSpaceModel
+
+
+def filter_chunk(
+    model: StateSpaceModel,
+    belief: Belief | None,
+    ys: Any,
+    inputs: Any = None,
+    times: Any = None,
+    method: Method | None = None,
+    parallel: bool = False,
+    *,
+    gate: float | None = None,
+    covariances: Detail = True,
+) -> tuple[Belief, Filtered]:
+    """The belief about the last state of a chunk, and what `filter` gives for its steps.
+
+    Pass None for the first chunk, and after that the belief from the chunk before. `inputs`
+    and `PerStep` arrays cover this chunk; later `times` begin with the last one before it.
+    The chunks' log-likelihoods add up to that of the whole series.
+
+    Example:
+        >>> import jaxfilter as jf
+        >>> walk = jf.StateSpaceModel(jf.Gaussian(0, 1), jf.Linear(1, 1), jf.Linear(1, 1))
+        >>> belief, _ = jf.filter_chunk(walk, None, [1])
+        >>> belief, out = jf.filter_chunk(walk, belief, [2, 3])
+        >>> print(*map("{:.3f}".format, out.mean[:, 0]))
+        1.400 2.385
+    """
+    if not isinstance(belief, Belief | None):
+        raise TypeError(
+            f"belief must be None or come from a chunk, but is {type(belief).__name__}."
+        )
+    data, rule = read_data(ys, inputs, times), read_rule(method, gate, parallel)
+    result = _filter_chunk(model, belief, data, rule, read_covariances(covariances))
+    return reported(result, result[1].status)
+
+
+@partial(jax.jit, static_argnames="covariances")
+def _filter_chunk(
+    model: StateSpaceModel, belief: Belief | None, data: Data, rule: Rule, covariances: Detail
+) -> tuple[Belief, Filtered]:
+    problem = load(model, data, rule) if belief is None else _resume(model, belief, data, rule)
+    parts = ["finite", "packed", *["directions"] * (problem.system.start.flat is not None)]
+    fields, time = estimate(problem, covariances, extra=parts), len(problem.batch)
+    last = fields["mean"], *(fields.pop(name, None) for name in ("finite", "packed", "directions"))
+    following = from_parts(*jax.tree.map(lambda x: jnp.take(x, -1, time), last))
+    result = Filtered(**fields)
+    if belief is None:
+        return following, result
+
+    def without_first(x: Array) -> Array:
+        return (
+            x
+            if x.ndim == time or x.shape[time] == 1
+            else jax.lax.slice_in_dim(x, 1, None, axis=time)
+        )
+
+    return following, jax.tree.map(without_first, result)
+
+
+def _resume(model: StateSpaceModel, belief: Belief, data: Data, rule: Rule) -> Problem:
+    """The series starts one step early, at the belief, with nothing observed."""
+    model, belief, data = prepare(model, belief, data)
+    ys, inputs = as_observation_rows(model, data), data.inputs
+    *batch, steps, _ = ys.shape
+    if data.clock is not None:
+        reason = ", beginning with the last time of the chunk before"
+        check_shape("times", data.clock.gaps.shape[-1:], (steps + 1,), reason=reason)
+
+    def earlier(x: Array, axis: int) -> Array:
+        return jnp.concatenate([jnp.take(x, jnp.zeros(1, int), axis), x], axis)
+
+    model = jax.tree.map(
+        lambda x: PerStep(earlier(x.value, 0)) if is_per_step(x) else x, model, is_leaf=is_per_step
+    )
+    inputs = None if inputs is None else earlier(inputs, max(inputs.ndim - 2, 0))
+    problem = load(
+        model, Data(earlier(ys, -2).at[..., 0, :].set(jnp.nan), inputs, data.clock), rule
+    )
+    size = problem.system.start.mean.shape[-1]
+    check_shape("belief.mean", belief.mean.shape, (*batch, size), reason=", to follow ys")
+
+    def one(belief: Belief) -> tuple[Start, Array]:
+        start, status = start_from(model, belief)
+        factor = factor_of(start, dense=False)
+        factor = factor if start.flat is None else triangularise(factor, careful=True)
+        start = Start(spoil(start.mean, status), Noise(start.noise.cov, *factor[:2]), factor.flat)
+        return jax.tree.map(lambda x: x[..., 0], start), status
+
+    each = jax.tree.map(lambda x: x.reshape(math.prod(batch), *x.shape[len(batch) :]), belief)
+    start, status = jax.vmap(one)(each)
+    start = start._replace(mean=start.mean + 0 * problem.system.start.mean)  # keeps a fault's NaN
+    system = problem.system._replace(start=start)
+    return problem._replace(system=system, status=problem.status | status, fresh=False)

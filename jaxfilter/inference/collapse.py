@@ -1,0 +1,134 @@
+"""Many sensors with independent noise, at a cost that is linear in their number.
+
+At each step they are collapsed into one for each state (Jungbacker and Koopman, 2015). In a
+`System`, such a noise has a vector for its `cov`, and no basis.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxfilter.core import batching, xla
+from jaxfilter.core.batching import Names, Outputs
+from jaxfilter.core.covariance import Noise
+from jaxfilter.core.evidence import summarise
+from jaxfilter.core.rounding import reciprocal
+from jaxfilter.inference.parallel import Run
+from jaxfilter.inference.score import D, H, R, Y
+from jaxfilter.inference.system import Stage, System
+
+_FEWEST_SENSORS = 33
+_OF_SENSORS = "expected", "innovation"
+
+
+def is_worth_collapsing(states: int, sensors: int) -> bool:
+    return sensors >= max(_FEWEST_SENSORS, 2 * states)
+
+
+def separated(system: System) -> System:
+    """For an observation whose noise is diagonal."""
+    weights = system.rows.stages[1].noise.weights
+    return _with_noise(system, Noise(weights, None, weights))  # type: ignore[arg-type]
+
+
+def is_separated(system: System) -> bool:
+    noise = system.rows.observation.noise
+    return noise is not None and noise.basis is None
+
+
+def run_expanded(system: System, names: Names, run: Run) -> Outputs:
+    """With the noise as a matrix after all."""
+    cov, _, weights = system.rows.stages[1].noise
+    eye = jnp.eye(weights.shape[-1], dtype=weights.dtype)
+    found = run(_with_noise(system, Noise(eye * cov[..., None], eye[None, None], weights)), names)
+    return {name: jnp.diagonal(x, 0, -2, -1) if name == R else x for name, x in found.items()}
+
+
+def run_collapsed(system: System, names: Names, run: Run) -> Outputs:
+    """A sensor that has no noise has no weight to be collapsed by, and takes the long way."""
+    return lax.cond(
+        (system.rows.stages[1].noise.weights == 0).any(),
+        lambda: run_expanded(system, names, run),
+        lambda: _run_collapsed(system, names, run),
+    )
+
+
+def _with_noise(system: System, noise: Noise) -> System:
+    observation = system.rows.stages[1]._replace(noise=noise)
+    return system._replace(rows=system.rows._replace(observation=observation))
+
+
+def _run_collapsed(system: System, names: Names, run: Run) -> Outputs:
+    sees, y = system.rows.stages[1], system.rows.y
+    targets = y if sees.offset is None else y - sees.offset
+    few = _collapse_series(sees.matrix, sees.noise.weights, targets)
+    eye = jnp.eye(sees.matrix.shape[-1], dtype=y.dtype)[None, None]
+    sensor = Stage(few["matrix"], None, Noise(eye, eye, few["variances"]))
+    scored = [name for name in names if name in (Y, D, H, R)]
+    inner = [name for name in names if name not in (*scored, *_OF_SENSORS)]
+    inner += ["predicted_mean"] * any(name in _OF_SENSORS for name in names)
+    inner += ["smoothed_mean", "smoothed_finite"] * bool(scored)
+    collapsed = system._replace(rows=system.rows._replace(observation=sensor, y=few["y"]))
+    found = run(collapsed, tuple(dict.fromkeys(inner)))
+
+    if "log_likelihood" in names:
+        found["log_likelihood"] += few["rest"].sum(1)
+    if "predicted_mean" in found:
+        kept = np.s_[:, -found["predicted_mean"].shape[1] :]
+        seen = _einsum("stmn,stn->stm", sees.matrix[kept], found["predicted_mean"])
+        found["expected"] = seen if sees.offset is None else seen + sees.offset[kept]
+        found["innovation"] = y[kept] - found["expected"]
+    if scored:
+        found |= _sensor_scores(sees, targets, found["smoothed_mean"], found["smoothed_finite"])
+    return {name: found[name] for name in names}
+
+
+def _collapse_series(matrix: Array, variances: Array, y: Array) -> Outputs:
+    def collapse(arrays: tuple[Array, ...]) -> Outputs:
+        matrix, variances, y = arrays
+        seen = ~jnp.isnan(y)
+        found = summarise(matrix, jnp.where(seen, y, 0), jnp.where(seen, 1 / variances, 0))
+        # What the likelihood of the few lacks of that of the many.
+        volumes = (
+            jnp.where(used, jnp.log(2 * math.pi * x), 0).sum(0)
+            for used, x in ((~jnp.isnan(found.y), found.variances), (seen, variances))
+        )
+        rest = (next(volumes) - next(volumes) - found.misfit) / 2
+        return {"matrix": found.matrix, "variances": found.variances, "y": found.y, "rest": rest}
+
+    arrays = matrix, variances, y
+    series, steps = batching.count_series(arrays), y.shape[1]
+    lanes = min(xla.steps_side_by_side(matrix[0, 0].size), steps)
+
+    def one(index: Array) -> Outputs:
+        return batching.in_groups(collapse, batching.pick(arrays, index), lanes, one_kernel=False)
+
+    return lax.map(one, jnp.arange(series))
+
+
+def _sensor_scores(sees: Stage, y: Array, mean: Array, cov: Array) -> Outputs:
+    """By Fisher's identity, from the smoothed states."""
+    matrix, seen = sees.matrix, ~jnp.isnan(y)
+    precision = jnp.where(seen, reciprocal(sees.noise.weights), 0)
+    pull = precision * (jnp.where(seen, y, 0) - _einsum("stmn,stn->stm", matrix, mean))
+    spread = precision * _einsum("stmi,stij,stmj->stm", matrix, cov, matrix)
+    each = "smj" if matrix.shape[1] == 1 else "stmj"
+    slopes = _einsum(f"stm,stj->{each}", pull, mean)
+    slopes -= _einsum(f"stm,stmi,stij->{each}", precision, matrix, cov)
+
+    def like(array: Array | None, terms: Array) -> Array:
+        return terms.sum(1, keepdims=True) if array is not None and array.shape[1] == 1 else terms
+
+    return {
+        Y: -pull,
+        D: like(sees.offset, pull),
+        H: slopes.reshape(len(mean), *matrix.shape[1:]),
+        R: like(sees.noise.cov, (pull * pull - precision * (1 - spread)) / 2),
+    }
+
+
+def _einsum(formula: str, *operands: Array) -> Array:
+    return jnp.einsum(formula, *operands, precision="highest")

@@ -1,0 +1,125 @@
+"""Run a linear model in parallel in time.
+
+A scan over blocks of steps gives each block the belief that it starts from, and the evidence
+that follows it. The blocks are then separate series, which the usual passes run side by side.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from jaxfilter.core.batching import Names, Outputs, count_series
+from jaxfilter.core.covariance import Noise
+from jaxfilter.core.lanes import spread
+from jaxfilter.inference import spans
+from jaxfilter.inference.backward import SMOOTHED
+from jaxfilter.inference.round_trip import pad_rows
+from jaxfilter.inference.score import is_gradient
+from jaxfilter.inference.system import Rows, Stage, Start, System
+
+Run: TypeAlias = Callable[[System, Names], Outputs]
+
+FEWEST_STEPS = 4
+# Longer than the scan has levels, so that the scan's extra work does not show.
+_LONGEST_BLOCK = 32
+
+
+def run_in_parallel(system: System, names: Names, run: Run) -> Outputs:
+    """`run` gives the outputs of all steps, in sequence."""
+    series, steps = count_series(system), system.rows.y.shape[1]
+    length = min(math.isqrt(steps), _LONGEST_BLOCK)
+    blocks = -(-steps // length)
+    rows = jax.tree.map(lambda x: _cut(x, series, blocks), _pad(system.rows, blocks * length))
+    rows = rows._replace(y=jnp.broadcast_to(rows.y, (series * blocks, *rows.y.shape[1:])))
+    backwards = tuple(name for name in names if name in SMOOTHED or is_gradient(name))
+    before, after = _surroundings(rows, blocks, looks_ahead=bool(backwards))
+
+    start = jax.tree.map(
+        lambda x: jnp.moveaxis(_cut(x[:, None], series, blocks)[:, 0], 0, -1), system.start
+    )
+    mean, factor, *_ = spans.follow(start.mean, start.noise.factor(False, start.flat), before)
+    noise = Noise(jnp.zeros_like(start.noise.cov[..., :1]), factor.basis, factor.weights)
+    start = _series_first(Start(mean, noise, factor.flat))
+
+    found: Outputs = {}
+    if forwards := tuple(name for name in names if name not in backwards):
+        found |= run(System(start, rows), forwards)
+    if backwards:
+        found |= run(System(start, _followed_by(rows, _series_first(after))), backwards)
+
+    def join(name: str, x: Array) -> Array:
+        x = x.reshape(series, blocks, *x.shape[1:])
+        if x.ndim == 2:
+            return x.sum(1) if name == "log_likelihood" else x.max(1)
+        if name.startswith("start."):
+            return x[:, 0]
+        x = x[:, :, :length].reshape(series, -1, *x.shape[3:])
+        if not is_gradient(name):
+            return x[:, :steps]
+        shape = system.by_path()[name].shape
+        x = x.sum(1, keepdims=True) if shape[1] == 1 else x
+        return x[:, *map(slice, shape[1:])]
+
+    return {name: join(name, found[name]) for name in names}
+
+
+def _pad(rows: Rows, steps: int) -> Rows:
+    by_time = jax.tree.map(lambda x: x.swapaxes(0, 1), rows)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), pad_rows(by_time, steps - len(by_time.y)))
+
+
+def _cut(array: Array, series: int, blocks: int) -> Array:
+    """With a series for each block, unless they all share the array."""
+    if array.shape[:2] == (1, 1):
+        return array
+    array = jnp.broadcast_to(array, (series, *array.shape[1:]))
+    if array.shape[1] == 1:
+        return jnp.repeat(array, blocks, 0)
+    return array.reshape(series * blocks, -1, *array.shape[2:])
+
+
+def _series_first(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), tree)
+
+
+def _surroundings(rows: Rows, blocks: int, looks_ahead: bool) -> tuple[Rows, Rows]:
+    """For each block, the span of all before it, and if it `looks_ahead`, of all after it."""
+    lanes, ways = len(rows.y), [-1, 1][: 1 + looks_ahead]
+    own = spans.compose_in_turn(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), rows))
+    own = jax.tree.map(lambda x: jnp.tile(spread(x, lanes), len(ways)), own)
+    both = spans.accumulate(own, jnp.repeat(jnp.array(ways), lanes), blocks)
+    return jax.tree.map(lambda x: x[..., :lanes], both), jax.tree.map(
+        lambda x: x[..., -lanes:], both
+    )
+
+
+def _followed_by(rows: Rows, later: Rows) -> Rows:
+    """With one more step, which observes the evidence of all later blocks."""
+    sees, evidence = rows.stages[1], later.stages[1]
+    (series, length, sensors), size = rows.y.shape, later.y.shape[1]
+    width = max(sensors, size)
+
+    def extend(own: Array, last: Array, widths: tuple[int, ...], filler: float = 0) -> Array:
+        def widen(x: Array, steps: int) -> Array:
+            gaps = [(0, 0), (0, 0), *((0, a - b) for a, b in zip(widths, x.shape[2:], strict=True))]
+            return jnp.broadcast_to(
+                jnp.pad(x, gaps, constant_values=filler), (series, steps, *widths)
+            )
+
+        return jnp.concatenate([widen(own, length), widen(last[:, None], 1)], 1)
+
+    sources = max(sees.noise.weights.shape[-1], size)
+    basis = extend(sees.noise.basis, evidence.noise.basis, (width, sources))
+    weights = extend(sees.noise.weights, evidence.noise.weights, (sources,))
+    nothing = jnp.zeros_like(later.y)
+    sees = Stage(
+        extend(sees.matrix, evidence.matrix, (width, size)),
+        None if sees.offset is None else extend(sees.offset, nothing, (width,)),
+        Noise(None, basis, weights),  # type: ignore[arg-type]
+    )
+    moves = _pad(rows, length + 1).stages[0]
+    return Rows(moves, sees, extend(rows.y, later.y, (width,), jnp.nan))

@@ -1,0 +1,94 @@
+"""Join the steps of a linear model into longer ones, by an associative operation.
+
+A step observes the state and then moves it. So does any run of steps: all that it observes
+is evidence about its first state, and given that state, it ends in a Gaussian. This is the
+element of Särkkä and García-Fernández (2021), in factored form and with nothing inverted.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from jaxfilter.core.covariance import Noise
+from jaxfilter.core.evidence import summarise
+from jaxfilter.core.factor import Factor, rounding, transform
+from jaxfilter.core.gaussian import triangularise
+from jaxfilter.core.lanes import Vector, identity, join, matmul, spread
+from jaxfilter.core.recursion import merge, split
+from jaxfilter.core.rounding import drop_noise, reciprocal
+from jaxfilter.inference.system import Rows, Stage
+from jaxfilter.inference.update import Correction, Update, correct, observe, push
+
+
+def no_steps(size: int, lanes: int, dtype: jnp.dtype) -> Rows:
+    eye, zeros = spread(identity(size, dtype), lanes), jnp.zeros((size, lanes), dtype)
+    noise = _noise(Factor(eye, zeros))
+    return Rows(Stage(eye, zeros, noise), Stage(0 * eye, None, noise), zeros + jnp.nan)
+
+
+def follow(mean: Vector, factor: Factor, span: Rows) -> tuple[Vector, Factor, Update, Correction]:
+    """A belief after the span, and the two halves of its update."""
+    (moves, sees), careful = span.stages, mean.dtype != jnp.float64
+    update = observe(factor, sees, ~jnp.isnan(span.y), False, careful)
+    found = correct(mean, update.gain, sees.at(mean), span.y)
+    after = triangularise(push(moves, update.filtered, False), careful)
+    return moves.at(found.mean).value, after, update, found
+
+
+def compose(first: Rows, second: Rows) -> Rows:
+    """Filter through the second from a known first state, and keep the slopes in that state."""
+    (moves, sees), (later_moves, later_sees) = first.stages, second.stages
+    offset, noise, update, found = follow(moves.offset, moves.noise.factor(False), second)  # type: ignore[arg-type]
+    gain, slopes = update.gain, Factor(moves.matrix, moves.noise.weights)
+    surprises = transform(gain.decorrelate, transform(later_sees.matrix, slopes)).basis
+    kept = moves.matrix - matmul(gain.matrix, surprises)
+    kept = drop_noise(kept, rounding(slopes) * abs(moves.matrix))
+    matrix = transform(later_moves.matrix, slopes.with_basis(kept)).basis
+
+    known = ~jnp.isnan(first.y)
+    evidence = summarise(
+        join([sees.matrix, surprises]),
+        join([jnp.where(known, first.y, 0), found.surprise]),
+        join([reciprocal(sees.noise.weights), gain.precision]),
+        join([known & (sees.noise.weights == 0), gain.certain]),
+        careful=offset.dtype != jnp.float64,
+    )
+    errors = _noise(Factor(sees.noise.basis, evidence.variances))
+    return Rows(
+        Stage(matrix, offset, _noise(noise)), Stage(evidence.matrix, None, errors), evidence.y
+    )
+
+
+def compose_in_turn(rows: Rows) -> Rows:
+    """The span of all the steps in each lane."""
+    varying, constant = split(rows)
+    none = no_steps(rows.stages[0].matrix.shape[1], rows.y.shape[-1], rows.y.dtype)
+    return lax.scan(lambda span, row: (compose(span, merge(row, constant)), None), none, varying)[0]
+
+
+def accumulate(spans: Rows, directions: Int[Array, " lanes"], length: int) -> Rows:
+    """Each lane's span becomes that of all before it (direction -1) or all after it (1).
+
+    The lanes come in runs of `length`. This is Hillis and Steele's scan, which doubles its
+    reach in a loop; `lax.associative_scan` would compile `compose` anew for each level.
+    """
+    lanes = jnp.arange(len(directions))
+    none = no_steps(len(spans.y), 1, spans.y.dtype)
+
+    def at(spans: Rows, shifts: Array) -> Rows:
+        inside = (lanes + shifts) // length == lanes // length
+        return jax.tree.map(
+            lambda x, empty: jnp.where(inside, x[..., lanes + shifts], empty), spans, none
+        )
+
+    def double(level: Array, spans: Rows) -> Rows:
+        shifts = directions << level
+        return compose(at(spans, jnp.minimum(shifts, 0)), at(spans, jnp.maximum(shifts, 0)))
+
+    return at(lax.fori_loop(0, (length - 1).bit_length(), double, spans), directions)
+
+
+def _noise(factor: Factor) -> Noise:
+    """Only derivatives read a covariance that is multiplied out, and spans have none."""
+    return Noise(None, factor.basis, factor.weights)  # type: ignore[arg-type]

@@ -23,6 +23,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array, PyTree
 
 from jaxfilter.core import xla
+from jaxfilter.core.sharding import on_each_device, placement_of_series
 
 Names: TypeAlias = tuple[str, ...]
 Outputs: TypeAlias = dict[str, Array]
@@ -100,6 +101,24 @@ def _evaluate(
     return [outputs[name] for name in names]
 
 
+def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+    # Inside `shard_map` there is no count, and the series are already one device's own.
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)
+
+    def evaluate(*leaves: Array) -> list[Array]:
+        local = partial(_evaluate, **params)
+        return local(*leaves) if devices == 1 else on_each_device(local, devices, leaves)
+
+    # Every array in the loops would otherwise have to declare how it is spread over devices.
+    bare = (
+        [ShapedArray(x.shape, x.dtype) for x in avals]
+        for avals in (context.avals_in, context.avals_out)
+    )
+    return mlir.lower_fun(evaluate)(
+        context.replace(avals_in=next(bare), avals_out=next(bare)), *operands
+    )
+
+
 def _evaluate_eagerly(*leaves: Array, **params: Any) -> list[Array]:
     with jax.disable_jit(False):
         return jax.jit(partial(_primitive.bind, **params))(*leaves)
@@ -107,8 +126,9 @@ def _evaluate_eagerly(*leaves: Array, **params: Any) -> list[Array]:
 
 def _shapes(*leaves: ShapedArray, routine: Routine, tree: Any, names: Names) -> list[ShapedArray]:
     series, arguments = count_series(leaves), tree.unflatten(leaves)
+    dtype, placement = leaves[0].dtype, placement_of_series(leaves, series)
     return [
-        ShapedArray((series, *routine.shape(arguments, name)), leaves[0].dtype) for name in names
+        ShapedArray((series, *routine.shape(arguments, name)), dtype, **placement) for name in names
     ]
 
 
@@ -164,5 +184,5 @@ _primitive.def_abstract_eval(_shapes)
 ad.primitive_jvps[_primitive] = _jvp
 batching.primitive_batchers[_primitive] = _batch
 partial_eval.dce_rules[_primitive] = _drop_unused
-mlir.register_lowering(_primitive, mlir.lower_fun(partial(_evaluate, on_cpu=False)))
-mlir.register_lowering(_primitive, mlir.lower_fun(partial(_evaluate, on_cpu=True)), platform="cpu")
+mlir.register_lowering(_primitive, partial(_lower, on_cpu=False))
+mlir.register_lowering(_primitive, partial(_lower, on_cpu=True), platform="cpu")

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxfilter.core.arrays import is_traced
+from jaxfilter.core.sharding import on_every_host
 
 Result = TypeVar("Result")
 
@@ -161,7 +162,7 @@ def reported(
     If the series were treated `separately`, a fault is a warning too, unless all have it.
     `wording` replaces the messages that would name the arguments of a filter.
     """
-    if is_traced((result, status)) or not (codes := np.asarray(status)).any():
+    if is_traced((result, status)) or not (codes := on_every_host(status)).any():
         return result
     for bit in sorted((bit for bit in Status if (codes & bit).any()), key=_WARNINGS.__contains__):
         message, affected = (_MESSAGES | (wording or {}))[bit], np.argwhere(codes & bit)

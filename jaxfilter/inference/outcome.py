@@ -59,7 +59,7 @@ def solve(problem: Problem, names: Sequence[str], keep_last: int | None = None) 
     failed = jnp.isnan(outputs["log_likelihood"])
     # Only a failure is worth a second pass over the data.
     infinite = lax.cond(
-        failed.any(), lambda: jnp.isinf(rows.y).any((1, 2)), lambda: jnp.zeros_like(failed)
+        failed.any(), lambda: failed & jnp.isinf(rows.y).any((1, 2)), lambda: failed
     )
     # A NaN spreads along its pass, so it shows at one end or the other.
     for name in names:

@@ -13,6 +13,7 @@ import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxfilter.core.arrays import check_count, is_traced
+from jaxfilter.core.sharding import on_mesh, split_of
 from jaxfilter.core.status import reported
 from jaxfilter.inference.data import Data, read_data
 from jaxfilter.inference.methods import Method, read_rule
@@ -205,11 +206,30 @@ def _run(
     progress: bool,
     separately: bool,
 ) -> Fit:
+    ys = objective.data.ys
+    if (split := split_of(ys, max(ys.ndim - 2, 0))) is None:
+        return _fit(objective, algorithm, starts, key, progress, separately, None)
+    with jax.set_mesh(split[0]):
+        objective, algorithm, starts, key = on_mesh((objective, algorithm, starts, key), split[0])
+        return _fit(objective, algorithm, starts, key, progress, separately, split[1])
+
+
+def _fit(
+    objective: Objective,
+    algorithm: Algorithm,
+    starts: int | Sequence[PyTree],
+    key: PRNGKeyArray | None,
+    progress: bool,
+    separately: bool,
+    split: jax.P | None,
+) -> Fit:
     marked = objective.marked
     marks, positions = read_starts(marked, objective.data.ys, starts, key)
     objective = dataclasses.replace(objective, marked=replace_marks(marked, marks))
     jobs = Fits(objective, positions, algorithm, separately)
-    result = jobs.conclude(*iterate(jobs, progress))
+    result = (
+        jobs.by_device(split) if split and separately else jobs.conclude(*iterate(jobs, progress))
+    )
     # What is not learned stays out of the compiled code, and so keeps its type and its bits.
     others = jax.tree.map(partial(_repeat, batch=jobs.batch), marked, is_leaf=is_marked)
     result = dataclasses.replace(result, marked=replace_marks(others, result.marked))

@@ -12,11 +12,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxfilter.core import xla
+from jaxfilter.inference.data import Data
 from jaxfilter.learning.coordinates import Position, with_values
-from jaxfilter.learning.loop import Report, Stop
+from jaxfilter.learning.loop import Report, Stop, iterate
 from jaxfilter.learning.objective import Objective
 from jaxfilter.learning.results import Fit
-from jaxfilter.learning.series import Series
+from jaxfilter.learning.series import Series, split_series
 from jaxfilter.learning.uncertainty import standard_errors
 
 # A start that converged wins against one that is higher by less than this, in nats.
@@ -99,6 +100,25 @@ class Fits(eqx.Module):
         shape = *self.batch, self.starts.shape[-2]
         columns = reports, history, np.arange(self.count)
         return each(*jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), columns))
+
+    @eqx.filter_jit
+    def by_device(self, split: jax.P) -> Fit:
+        """Each device runs the separate fits of the series that it holds."""
+        own, shared = split_series(self.objective.data)
+        rest = dataclasses.replace(self, objective=dataclasses.replace(self.objective, data=shared))
+        arrays, others = eqx.partition(rest, eqx.is_array)
+
+        def run(arrays: Fits, own: Data) -> Fit:
+            jobs = eqx.combine(arrays, others)
+            objective = dataclasses.replace(
+                jobs.objective, data=eqx.combine(own, jobs.objective.data)
+            )
+            jobs = dataclasses.replace(jobs, objective=objective)
+            return jobs.conclude(*iterate(jobs, progress=False))
+
+        return jax.shard_map(run, in_specs=(jax.P(), split), out_specs=split, check_vma=False)(
+            arrays, own
+        )
 
     def _objective(self, job: Int[Array, ""]) -> Objective:
         if not self.separately:

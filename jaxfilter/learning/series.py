@@ -28,6 +28,18 @@ def read_separate_series(ys: Any, inputs: Any, times: Any) -> Data:
     return data._replace(ys=data.ys[..., None])
 
 
+def split_series(data: Data) -> tuple[Data, Data]:
+    """The arrays that have the axes of the batch, and those that all series share."""
+    (*batch, steps, _), (_, inputs, clock) = data.ys.shape, data
+    own_inputs = inputs is not None and inputs.ndim > 2
+    own_times = clock is not None and clock.gaps.ndim > 1
+    if inputs is not None and own_inputs:
+        check_shape("inputs", inputs.shape, (*batch, steps, "inputs"), (steps, "inputs"))
+    if clock is not None and own_times:
+        check_shape("times", clock.gaps.shape, (*batch, steps), (steps,))
+    return eqx.partition(data, Data._make([True, own_inputs, own_times]))
+
+
 class Series(eqx.Module):
     """The arrays that have a row for each series, along one axis, and those that are shared."""
 
@@ -36,16 +48,8 @@ class Series(eqx.Module):
     batch: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, data: Data) -> None:
-        *batch, steps, _ = data.ys.shape
-        self.batch, (_, inputs, clock) = tuple(batch), data
-        own_inputs = inputs is not None and inputs.ndim > 2
-        own_times = clock is not None and clock.gaps.ndim > 1
-        if inputs is not None and own_inputs:
-            check_shape("inputs", inputs.shape, (*batch, steps, "inputs"), (steps, "inputs"))
-        if clock is not None and own_times:
-            check_shape("times", clock.gaps.shape, (*batch, steps), (steps,))
-        own, self.shared = eqx.partition(data, Data._make([True, own_inputs, own_times]))
-        self.own = jax.tree.map(lambda x: x.reshape(len(self), *x.shape[len(batch) :]), own)
+        self.batch, (own, self.shared) = data.ys.shape[:-2], split_series(data)
+        self.own = jax.tree.map(lambda x: x.reshape(len(self), *x.shape[len(self.batch) :]), own)
 
     def __len__(self) -> int:
         return math.prod(self.batch)

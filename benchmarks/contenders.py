@@ -22,7 +22,7 @@ from benchmarks.workloads import Parameters, Workload
 def with_jaxfilter(work: Workload) -> Callable:
     def run(p: Parameters, ys: jax.Array) -> tuple:
         prior = jf.Gaussian(*p.first_state())
-        model = jf.StateSpaceModel(prior, jf.Linear(p.F, p.Q), jf.Linear(p.H, p.R))
+        model = jf.StateSpaceModel(prior, jf.Linear(p.F, p.Q), jf.Linear(p.H, work.sensor_noise(p)))
         if work.job == "gradient":
             return None, None, jf.log_likelihood(model, ys)
         out = (jf.smooth if work.job == "smooth" else jf.filter)(model, ys)
@@ -33,7 +33,7 @@ def with_jaxfilter(work: Workload) -> Callable:
 
 def with_dynamax(work: Workload) -> Callable | None:
     def run(p: Parameters, ys: jax.Array) -> tuple:
-        params = dynamax.make_lgssm_params(*p.first_state(), p.F, p.Q, p.H, p.R)
+        params = dynamax.make_lgssm_params(*p.first_state(), p.F, p.Q, p.H, work.sensor_noise(p))
         if work.job == "smooth":
             out = dynamax.lgssm_smoother(params, ys)
             return out.smoothed_means, out.smoothed_covariances, None
@@ -58,6 +58,7 @@ def with_statsmodels(work: Workload) -> Callable | None:
     def one(p: Parameters, ys: np.ndarray) -> tuple:
         model = kalman_smoother.KalmanSmoother(work.sensors, work.states, dtype=ys.dtype.type)
         model.bind(ys)
+        model.filter_univariate = work.diagonal and work.sensors > work.states
         model["transition"], model["state_cov"] = p.F, p.Q
         model["design"], model["obs_cov"] = p.H, p.R
         model["selection"] = np.eye(work.states, dtype=ys.dtype)

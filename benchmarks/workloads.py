@@ -38,6 +38,10 @@ class Workload:
     states: int = 4
     sensors: int = 2
     missing: float = 0.0
+    diagonal: bool = False  # whether R is
+
+    def sensor_noise(self, p: Parameters) -> np.ndarray:
+        return p.R.diagonal() if self.diagonal else p.R
 
     def compile(self, run: Callable, batches: bool = False) -> Callable:
         """`run` gives (means, covariances, log-likelihood); jit drops what the job ignores."""
@@ -71,6 +75,7 @@ class Workload:
         p = Parameters(
             random.normal(size=(*models, n)), covariance(n), F, covariance(n), H, covariance(m)
         )
+        p = p._replace(R=p.R * np.eye(m)) if self.diagonal else p
         states = noise(p.Q)
         for t in range(1, self.steps):
             states[..., t, :] += (F @ states[..., t - 1, :, None])[..., 0]
@@ -89,6 +94,8 @@ TARGETS = [
     Workload("vmap-filter", "filter", 200, 3, series=1000, own_models=True),
     Workload("vmap-gradient", "gradient", 200, 10, series=1000, own_models=True),
     Workload("vmap-gradient-n7", "gradient", 200, 4, 1000, True, states=7, sensors=3),
+    Workload("n64-filter", "filter", 1000, 2, states=64, sensors=16),
+    Workload("n64-gradient", "gradient", 1000, 2, states=64, sensors=16),
 ]
 
 # Other sizes, and cases in which covariances neither settle nor can be shared.
@@ -99,8 +106,6 @@ OTHERS = [
     Workload("n2-gradient", "gradient", 30_000, states=2, sensors=1),
     Workload("n6-filter-gaps", "filter", 30_000, states=6, sensors=3, missing=0.1),
     Workload("n12-gradient", "gradient", 3000, states=12, sensors=4),
-    Workload("n64-filter", "filter", 1000, states=64, sensors=16),
-    Workload("n64-gradient", "gradient", 1000, states=64, sensors=16),
     Workload("shared-n6-means", "means", 300, series=3001, states=6, sensors=3),
     Workload("shared-gaps", "filter", 300, series=300, missing=0.1),
     Workload("vmap-short", "gradient", 30, series=2000, own_models=True),

@@ -24,7 +24,9 @@ def own_series(process: int) -> np.ndarray:
 def work(address: str, process: int) -> None:
     jax.distributed.initialize(address, PROCESSES, process, coordinator_bind_address=address)
     mesh = jax.sharding.Mesh(jax.devices(), ("series",))
-    ys = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("series")), own_series(process))
+    ys = jax.make_array_from_process_local_data(
+        jax.NamedSharding(mesh, jax.P("series")), own_series(process)
+    )
 
     wander, noise = jf.Linear(1, jf.Positive(1)), jf.Linear(1, jf.Positive(1))
     fit = jf.fit(jf.StateSpaceModel(jf.Diffuse(1), wander, noise), ys, progress=False)
@@ -36,7 +38,9 @@ def work(address: str, process: int) -> None:
 def launch() -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    workers = [subprocess.Popen([sys.executable, __file__, address, str(i)]) for i in range(PROCESSES)]
+    workers = [
+        subprocess.Popen([sys.executable, __file__, address, str(i)]) for i in range(PROCESSES)
+    ]
     try:
         sys.exit(max(abs(worker.wait(timeout=600)) for worker in workers))
     finally:

@@ -12,6 +12,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000)
 
+jax.config.update("jax_num_cpu_devices", 2)  # for the tests of sharding
+
 
 @pytest.fixture(autouse=True)
 def float64_by_default():

@@ -15,6 +15,7 @@ from tests import oracle
 from tests.helpers import ROOT, all_fields, covariance, dense_model, stable, with_gaps
 
 FOLDER = ROOT.parent / "shared/hard_cases"
+needs_cases = pytest.mark.skipif(not FOLDER.exists(), reason="../shared/hard_cases is absent")
 METHODS = {"kalman": None, "extended": jf.Extended(), "unscented": jf.Unscented()}
 
 
@@ -57,15 +58,27 @@ def padded(case, states=4, sensors=6, steps=200):
     return arrays | {"R": pad("R", sensors, sensors)}, pad("y", steps, sensors, value=np.nan)
 
 
-@pytest.mark.skipif(not FOLDER.exists(), reason="../shared/hard_cases is absent")
+@needs_cases
 @pytest.mark.parametrize("name", METHODS)
 def test_reference_cases(name, dtype):
-    method, check = METHODS[name], runpy.run_path(str(FOLDER / "score.py"))["check"]
+    check_reference_cases(METHODS[name], dtype)
+
+
+@needs_cases
+@pytest.mark.quick_compilation
+def test_reference_cases_in_parallel():
+    check_reference_cases(None, "float64", parallel=True)
+
+
+def check_reference_cases(method, dtype, parallel=False):
+    check = runpy.run_path(str(FOLDER / "score.py"))["check"]
 
     @jax.jit
     def gradient(arrays, ys):
         def likelihood(q, r):
-            return jf.log_likelihood(build(arrays, q, r, bool(method)), ys, method=method)
+            return jf.log_likelihood(
+                build(arrays, q, r, bool(method)), ys, None, None, method, parallel
+            )
 
         return jax.grad(likelihood, (0, 1))(1.0, 1.0)
 
@@ -76,10 +89,10 @@ def test_reference_cases(name, dtype):
         model = build(arrays, as_functions=bool(method))
         if dtype == "float32" and not case["float32_attainable"]:
             with pytest.warns(jf.PrecisionWarning, match="jax_enable_x64"):
-                jf.filter(model, ys, method=method)
+                jf.filter(model, ys, method=method, parallel=parallel)
             continue
         found, own = (
-            all_fields(model, ys, method=method),
+            all_fields(model, ys, None, method, parallel),
             np.s_[: len(case["y"]), : len(case["m0"])],
         )
         got = dict(zip(("dloglik_dQscale", "dloglik_dRscale"), gradient(arrays, ys), strict=True))
@@ -89,7 +102,9 @@ def test_reference_cases(name, dtype):
             ("smoothed", found["smoothed_mean"], found["smoothed_cov"]),
         ]
         failures[path.stem] = check(case, got, dtype)
-        for kind, mean, cov in moments + ([] if method else [("filtered", *online(model, ys))]):
+        for kind, mean, cov in moments + (
+            [] if method or parallel else [("filtered", *online(model, ys))]
+        ):
             got = {f"{kind}_mean": np.array(mean)[own], f"{kind}_var": variances(cov)[own]}
             failures[path.stem] += check(case, got, dtype)
     assert failures and not any(failures.values()), failures

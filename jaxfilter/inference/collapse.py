@@ -6,6 +6,7 @@ At each step they are collapsed into one for each state (Jungbacker and Koopman,
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -20,12 +21,13 @@ from jaxfilter.inference.parallel import Run
 from jaxfilter.inference.score import D, H, R, Y
 from jaxfilter.inference.system import Stage, System
 
-_FEWEST_SENSORS = 33
+_MOST_SHARED_SENSORS = 200
+_ROWS_TO_REPAY_A_SENSOR = 100
 _OF_SENSORS = "expected", "innovation"
 
 
 def is_worth_collapsing(states: int, sensors: int) -> bool:
-    return sensors >= max(_FEWEST_SENSORS, 2 * states)
+    return not xla.is_small(sensors) and sensors >= 2 * states
 
 
 def separated(system: System) -> System:
@@ -48,9 +50,15 @@ def run_expanded(system: System, names: Names, run: Run) -> Outputs:
 
 
 def run_collapsed(system: System, names: Names, run: Run) -> Outputs:
-    """A sensor that has no noise has no weight to be collapsed by, and takes the long way."""
+    """Unless a sensor has no noise to weigh it by, or one settled gain would serve many rows."""
+    (moves, sees), y = system.rows.stages, system.rows.y
+    expands, sensors = (sees.noise.weights == 0).any(), y.shape[-1]
+    fixed = jax.tree.leaves([(stage.matrix, stage.noise) for stage in (moves, sees)])
+    settles = all(x.shape[:2] == (1, 1) for x in fixed) and len(system.start.noise.cov) == 1
+    if settles and sensors <= min(_MOST_SHARED_SENSORS, y[..., 0].size / _ROWS_TO_REPAY_A_SENSOR):
+        expands |= ~jnp.isnan(y.sum())
     return lax.cond(
-        (system.rows.stages[1].noise.weights == 0).any(),
+        expands,
         lambda: run_expanded(system, names, run),
         lambda: _run_collapsed(system, names, run),
     )

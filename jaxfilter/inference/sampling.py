@@ -11,6 +11,7 @@ from jaxfilter.core import loops
 from jaxfilter.core.angles import wrap
 from jaxfilter.core.arrays import check_count
 from jaxfilter.core.factor import draw
+from jaxfilter.core.memory import check_fits
 from jaxfilter.core.recursion import Schedule, means_only
 from jaxfilter.core.status import Status, reported
 from jaxfilter.inference.assembly import assemble, blank_data, prepare
@@ -64,6 +65,8 @@ def _simulate(
     if isinstance(model.prior, Diffuse):
         raise ValueError("A Diffuse prior has no distribution to draw from. Use a Gaussian.")
     system, status = assemble(model, blank_data(model, steps, inputs, clock))
+    row = system.start.mean.size + system.rows.y.shape[-1]
+    check_fits(steps * row * system.rows.y.dtype.itemsize, "The series", "Simulate fewer steps.")
     start, rows, normals, _ = jax.tree.map(lambda x: x[0, ..., None], _with_draws(system, key))
 
     def step(at: tuple, _gains: None, row: Rows) -> tuple[tuple, Simulation]:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxfilter.core import xla
 from jaxfilter.core.factor import Factor, finite_covariance, is_close, transform
-from jaxfilter.core.lanes import Matrix, Vector, matmul, matvec, outer, transpose
+from jaxfilter.core.lanes import Matrix, Vector, diagonal, matmul, matvec, outer, transpose
 from jaxfilter.core.recursion import Recursion
+from jaxfilter.core.rounding import root
 from jaxfilter.inference import adjoint
 from jaxfilter.inference.forward import Record
 from jaxfilter.inference.round_trip import Backward, round_trip
@@ -106,11 +108,16 @@ def _recursion(names: Collection[str]) -> Recursion:
         sums = {name: total + terms.pop(name) for name, total in later.sums.items()}
         return _Carry(pull, sources, sums), terms
 
-    return Recursion(
-        covariance_step,
-        mean_step,
-        lambda new, old, tolerance: is_close(new.factor, old.factor, tolerance),
-    )
+    return Recursion(covariance_step, mean_step, _has_settled)
+
+
+def _has_settled(new: adjoint.Information, old: adjoint.Information, tolerance: float) -> Array:
+    if xla.is_small(len(new.factor.basis)):
+        return is_close(new.factor, old.factor, tolerance)
+    # The last pivots of a large N never stop moving with the rounding, but N itself does.
+    now, before = finite_covariance(new.factor), finite_covariance(old.factor)
+    std = root(diagonal(now))
+    return ~(abs(now - before) > tolerance * outer(std, std)).any()
 
 
 def in_covariance(pull: Vector, information: Matrix) -> Matrix:

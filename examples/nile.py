@@ -23,10 +23,6 @@ for t in (0, -1):
     print(f"level in {years[t]:.0f}    {level.mean[t, 0]:.1f} ± {level.std[t, 0]:.1f}")
 
 figure, (axes,) = new_figure()
-lower, upper = level.interval(0.95)
-axes.plot(years, flow, ".", color="0.4", label="measured")
-axes.plot(years, level.mean[:, 0], label="smoothed level")
-axes.fill_between(years, lower[:, 0], upper[:, 0], alpha=0.25, label="95% interval")
+jf.plot.states(level, flow, times=years, label="smoothed level, with 95%", axes=axes)
 axes.set(title="The Nile at Aswan", xlabel="year", ylabel="annual flow, $10^8$ m³")
-axes.legend(frameon=False)
 save(figure, "nile.png")

@@ -5,6 +5,7 @@ from jaxfilter.core.status import DivergenceWarning, PrecisionWarning, Status
 from jaxfilter.diagnostics import ChiSquare, nees, nis, whiteness
 from jaxfilter.inference.analysis import covariance_sequence, steady_state
 from jaxfilter.inference.chunks import filter_chunk
+from jaxfilter.inference.data import pad
 from jaxfilter.inference.filtering import filter, forecast, log_likelihood, smooth
 from jaxfilter.inference.methods import Extended, Unscented
 from jaxfilter.inference.particles import particle_filter
@@ -155,6 +156,7 @@ __all__ = [
     "model_spectrum",
     "nees",
     "nis",
+    "pad",
     "partial_autocorrelation",
     "particle_filter",
     "pca",

@@ -10,10 +10,15 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import gammaincc
 from jaxtyping import Array, Float, Int
-from scipy.special import chdtri
 
 from jaxfilter.core.angles import Angles, wrap
-from jaxfilter.core.arrays import as_float_array, check_count, check_level, check_shape
+from jaxfilter.core.arrays import (
+    as_float_array,
+    check_count,
+    check_level,
+    check_shape,
+    chi_square_limit,
+)
 from jaxfilter.core.covariance import factor_lanes
 from jaxfilter.core.gaussian import condition
 from jaxfilter.core.lanes import matvec
@@ -74,7 +79,7 @@ class ChiSquare(eqx.Module):
 def nis(result: Filtered | UpdateInfo) -> ChiSquare:
     """The normalised innovation squared at each step, over the components that were observed.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Gaussian(0, 1), jf.Linear(1, 1), jf.Linear(1, 1))
         >>> test = jf.nis(jf.filter(walk, [1, 2, 30]))
@@ -121,7 +126,9 @@ def _inverse_survival(degrees: Int[Array, "..."], probability: float, dtype: np.
     # As bytes, since the callback's thread may not share the caller's float64 setting.
     def on_host(degrees: np.ndarray) -> np.ndarray:
         distinct, index = np.unique(degrees, return_inverse=True)
-        return np.array(chdtri(distinct, probability)[index], dtype)[..., None].view(np.uint8)
+        return np.array(chi_square_limit(distinct, probability)[index], dtype)[..., None].view(
+            np.uint8
+        )
 
     like = jax.ShapeDtypeStruct((*degrees.shape, dtype.itemsize), np.uint8)
     found = jax.pure_callback(on_host, like, degrees, vmap_method="expand_dims")

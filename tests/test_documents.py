@@ -28,6 +28,7 @@ EXAMPLES = {
     "tightening": r"N = +10:.*N = 10000: mean off by 0\.0[0-3]",
     "low_rank": r"rank  1: +39\..*rank 20: +6\.",
     "fixed_target": r"likelihood +bias.{30}7\..*sampled MMSE +bias.{30}6\.",
+    "posterior": r"noise: 12\d ± 1\d.*wander: [34]\d ± 1\d",
     "clusters": r"lowest BIC: 3 components",
 }
 
@@ -85,6 +86,6 @@ import os, sys, jax
 before = dict(os.environ), dict(jax.config.values)
 import jaxfilter
 assert before[0] == dict(os.environ) and before[1].items() <= jax.config.values.items()
-assert not {"matplotlib", "pandas"} & set(sys.modules)
+assert not {"matplotlib", "pandas", "optax", "scipy.special"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-W", "error", "-c", program]).returncode == 0

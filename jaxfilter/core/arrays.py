@@ -108,6 +108,13 @@ def normal_quantile(level: Any) -> Array:
     return -ndtri((1 - level) / 2)
 
 
+def chi_square_limit(degrees: Any, tail: Any) -> np.ndarray:
+    """The value that a χ² variable exceeds with the probability `tail`."""
+    from scipy.special import chdtri  # it would double the time that importing takes
+
+    return chdtri(degrees, tail)
+
+
 def check_count(name: str, count: Any) -> int:
     if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
         raise ValueError(

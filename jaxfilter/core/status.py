@@ -114,7 +114,7 @@ _MESSAGES = {
     Status.INVALID_WEIGHTS: "weights must be finite and not negative, and not all zero.",
     Status.SINGULAR: "A matrix that has to be inverted is singular.",
     Status.UNIDENTIFIABLE: "The data do not determine the unknowns.",
-    Status.UNFINISHED: "The search ended before it reached a maximum. Try another start.",
+    Status.UNFINISHED: "The iteration ended before it converged, so the estimate may be poor.",
 }
 _WARNINGS = {
     Status.DIVERGED: DivergenceWarning,

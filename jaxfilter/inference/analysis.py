@@ -39,7 +39,7 @@ def steady_state(model: StateSpaceModel) -> Covariances:
     Solves the Riccati equation by Newton's method (Hewer, 1971), which allows singular
     noise, and takes few iterations even where the filter takes millions of steps.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Diffuse(1), jf.Linear(1, 1), jf.Linear(1, 1))
         >>> print(f"{jf.steady_state(walk).gain[0, 0]:.4f}")

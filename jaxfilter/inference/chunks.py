@@ -42,7 +42,7 @@ def filter_chunk(
     and `PerStep` arrays cover this chunk; later `times` begin with the last one before it.
     The chunks' log-likelihoods add up to that of the whole series.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Gaussian(0, 1), jf.Linear(1, 1), jf.Linear(1, 1))
         >>> belief, _ = jf.filter_chunk(walk, None, [1])

@@ -1,13 +1,20 @@
 """Read the observations, inputs and times of a call, as users hold them."""
 
 import datetime
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxfilter.core.arrays import as_float_array, as_host_array, is_traced
+from jaxfilter.core.arrays import (
+    as_float_array,
+    as_host_array,
+    as_host_floats,
+    check_shape,
+    is_traced,
+)
 from jaxfilter.core.rounding import COARSEST_SPACING
 
 
@@ -33,6 +40,26 @@ class Data(NamedTuple):
 
 def read_data(ys: Any, inputs: Any, times: Any) -> Data:
     return Data(as_float_array(ys, "ys"), read_inputs(inputs), read_clock(times))
+
+
+def pad(series: Iterable[Any]) -> Float[np.ndarray, "series steps ..."]:
+    """Stack series of unequal length as [series, steps, sensors], with NaN after each one's end.
+
+    Examples:
+        >>> import jaxfilter as jf
+        >>> print(jf.pad([[1, 2], [3]])[..., 0].tolist())
+        [[1.0, 2.0], [3.0, nan]]
+    """
+    arrays = [as_host_floats(one, "Each series") for one in series]
+    arrays = [x[:, None] if x.ndim == 1 else x for x in arrays]
+    if not arrays:
+        raise ValueError("There is no series to pad.")
+    for array in arrays:
+        check_shape("A series", array.shape, ("steps", *(arrays[0].shape[1:2] or ["sensors"])))
+    steps = max(map(len, arrays))
+    return np.array(
+        [np.pad(x, [(0, steps - len(x)), (0, 0)], constant_values=np.nan) for x in arrays]
+    )
 
 
 def read_inputs(inputs: Any) -> Array | None:

@@ -47,7 +47,7 @@ def filter(
         covariances: If False or "diagonal", the covariance fields are None, but the second keeps
             `std`. Under `jax.jit` there is no need: whatever is not read is not computed.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Gaussian(0, 1), jf.Linear(1, 1), jf.Linear(1, 1))
         >>> print(*map("{:.3f}".format, jf.filter(walk, [1, 2, 3]).mean[:, 0]))
@@ -73,7 +73,7 @@ def smooth(
     For a nonlinear model, `parallel=True` gives the iterated smoother, which linearises
     around its own estimate until that stands still.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Gaussian(0, 1), jf.Linear(1, 1), jf.Linear(1, 1))
         >>> print(*map("{:.3f}".format, jf.smooth(walk, [1, 2, 3]).mean[:, 0]))
@@ -93,7 +93,7 @@ def log_likelihood(
 ) -> Float[Array, "*batch"]:
     """log p(ys) of each series, with no storage per step. The arguments are `filter`'s.
 
-    Example:
+    Examples:
         >>> import jax, jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Gaussian(0, 1), jf.Linear(1, 1), jf.Linear(1, 1))
         >>> gradient = jax.grad(jf.log_likelihood)(walk, [1, float("nan"), 3])
@@ -120,7 +120,7 @@ def forecast(
 
     `inputs`, `times` and `PerStep` arrays must cover the series and then the forecast.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Gaussian(0, 1), jf.Linear(1, 1), jf.Linear(1, 1))
         >>> lower, upper = jf.forecast(walk, [1, 2, 3], steps=2).interval(0.95)

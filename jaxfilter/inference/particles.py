@@ -53,7 +53,7 @@ def particle_filter(
         particles: How many for each series.
         resample_below: The share of effective particles under which they are resampled.
 
-    Example:
+    Examples:
         >>> import jax, jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Gaussian(0, 1), jf.Linear(1, 1), jf.Linear(1, 1))
         >>> out = jf.particle_filter(walk, [1, 2, 3], jax.random.key(0), particles=100_000)

@@ -30,7 +30,7 @@ def simulate(
 ) -> Simulation:
     """Draw one series of (states, observations). For several, `jax.vmap` over keys.
 
-    Example:
+    Examples:
         >>> import jax, jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Gaussian(0, 1), jf.Linear(1, 1), jf.Linear(1, 1))
         >>> states, ys = jf.simulate(walk, jax.random.key(0), steps=100)

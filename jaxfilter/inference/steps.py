@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxfilter.core.angles import wrap
-from jaxfilter.core.arrays import as_float_array, check_shape, is_traced
+from jaxfilter.core.arrays import as_float_array, as_real_array, check_shape, is_traced
 from jaxfilter.core.factor import covariance, differentiate_densely
 from jaxfilter.core.lanes import Vector
 from jaxfilter.core.status import Status, first_of, flag, reported, spoil
@@ -82,7 +82,7 @@ def update(
     The prior is the state at the first observation, so a loop starts with an update. The
     other arguments are those of `predict` and `filter`.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Gaussian(0, 1), jf.Linear(1, 1), jf.Linear(1, 1))
         >>> belief, info = jf.update(walk, walk.prior, 1.0)
@@ -91,7 +91,7 @@ def update(
         1.40 0.60
     """
     row = _read_row(model, inputs, step)
-    result = _update(model, belief, as_float_array(y, "y"), *row, read_rule(method, gate))
+    result = _update(model, belief, as_real_array(y, "y"), *row, read_rule(method, gate))
     return reported(result, result[1].status)
 
 

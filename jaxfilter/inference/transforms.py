@@ -52,7 +52,7 @@ def transform(
             `Unscented()`, or `MonteCarlo(key)`.
         angles: The indices of the outputs that are angles, for a plain function.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> square = jf.transform(lambda x: x**2, jf.Gaussian(1, 4), jf.Unscented())
         >>> print(f"{square.mean[0]:.1f} {square.cov[0, 0]:.1f}")

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from scipy.special import chdtri
 
 from jaxfilter.core import xla
 from jaxfilter.core.angles import Angles, wrap
+from jaxfilter.core.arrays import chi_square_limit
 from jaxfilter.core.elimination import Careful
 from jaxfilter.core.factor import Factor
 from jaxfilter.core.gaussian import Gain, Reversal, condition, marginal, reverse
@@ -127,7 +127,9 @@ def apply_gate(
     """Undo an update whose innovation lies outside the region that has probability `level`."""
     gain, dtype = update.gain, predicted.dtype
     degrees = np.arange(1, len(gain.precision) + 1)[:, None]
-    limits = jnp.where((gain.precision > 0).sum(0) == degrees, chdtri(degrees, 1 - level), 0)
+    limits = jnp.where(
+        (gain.precision > 0).sum(0) == degrees, chi_square_limit(degrees, 1 - level), 0
+    )
     distance = (found.surprise * gain.precision * found.surprise).sum(0)
     rejected = (distance > limits.sum(0).astype(dtype)) | (found.impossible > 0)
     rejected &= jnp.isfinite(found.surprise).all(0)  # a fault must show, and is no outlier

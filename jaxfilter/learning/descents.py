@@ -1,17 +1,19 @@
 """Ways to go downhill, each as a rule that proposes one position and hears how it fared."""
 
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxfilter.learning.coordinates import Position
 from jaxfilter.learning.marks import LOG_STRIDE
 from jaxfilter.learning.objective import Objective, Point, choose
+
+if TYPE_CHECKING:
+    import optax
 
 _MOST_PAIRS = 24
 _MOST_QUIET_STEPS = 8
@@ -172,7 +174,7 @@ class _Walk(NamedTuple):
 class Optimiser(eqx.Module):
     """An optax optimiser. A step to where the loss is not finite is halved until it is."""
 
-    optimizer: optax.GradientTransformation = eqx.field(static=True)
+    optimizer: "optax.GradientTransformation" = eqx.field(static=True)
     takes_basis: ClassVar[bool] = False
 
     def is_due(self, steps: Array, since_survey: Array, count: int) -> bool:
@@ -183,6 +185,8 @@ class Optimiser(eqx.Module):
         return _Walk(state, best, jnp.zeros_like(best.position), jnp.int32(0), jnp.int32(0))
 
     def propose(self, walk: _Walk, best: Point, terrain: Terrain) -> tuple[_Walk, Position]:
+        import optax  # slow to import, and whoever gets here has done so
+
         position, loss, gradient = walk.at[:3]
         move, state = optax.with_extra_args_support(self.optimizer).update(
             gradient,

@@ -4,12 +4,11 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxfilter.core.arrays import check_count, is_traced
@@ -32,6 +31,9 @@ from jaxfilter.models.functions import as_function
 from jaxfilter.models.parameters import is_marked
 from jaxfilter.models.state_space import StateSpaceModel
 
+if TYPE_CHECKING:
+    import optax
+
 
 def fit(
     model: PyTree,
@@ -42,7 +44,7 @@ def fit(
     *,
     build: Build | None = None,
     log_prior: Callable[[PyTree], Array] | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     batch_size: int | None = None,
     starts: int | Sequence[PyTree] = 1,
     key: PRNGKeyArray | None = None,
@@ -68,7 +70,7 @@ def fit(
         tol: The gain in log-likelihood below which a step counts as no progress.
         progress: Whether an eager fit that runs for long shows a bar.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> sensor = jf.Linear(1, jf.Positive(1))
         >>> constant = jf.StateSpaceModel(jf.Diffuse(1), jf.Linear(1, 0), sensor)
@@ -93,7 +95,7 @@ def fit_each(
     *,
     build: Build | None = None,
     log_prior: Callable[[PyTree], Array] | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     starts: int | Sequence[PyTree] = 1,
     key: PRNGKeyArray | None = None,
     max_steps: int = 1000,
@@ -106,7 +108,7 @@ def fit_each(
     result has the leading axes, so `jax.vmap(jf.smooth)(fits.model, ys)` applies each model
     to its series.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> sensor = jf.Linear(1, jf.Positive(1))
         >>> constant = jf.StateSpaceModel(jf.Diffuse(1), jf.Linear(1, 0), sensor)
@@ -142,7 +144,7 @@ def fit_em(
     A mixture runs EM alone, and learns everything if it has no marks. Its `weights` say how
     often each row counts.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> sensor = jf.Linear(1, jf.Positive(1))
         >>> constant = jf.StateSpaceModel(jf.Diffuse(1), jf.Linear(1, 0), sensor)
@@ -182,7 +184,7 @@ def _objective(
 def _search(optimizer: Any, max_steps: int, tol: float) -> Search:
     if optimizer is None:
         return Search(QuasiNewton(), *read_limits(tol, max_steps), balances=True, gauges=True)
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be from optax, as optax.adam(0.1) is, not {optimizer!r}.")
     return Search(Optimiser(optimizer), *read_limits(tol, max_steps))
 

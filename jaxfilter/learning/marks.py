@@ -117,7 +117,7 @@ class Free(Mark, metaclass=_MarksModules):
         value: Where the fit starts.
         fixed: True for each entry that keeps its value. Every mark takes this.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> companion = jf.Free([[0.5, 0], [1, 0]], fixed=[[False, False], [True, True]])
     """
@@ -157,7 +157,7 @@ class Positive(Mark):
 class Bounded(Mark):
     """Learn an array whose entries stay between `low` and `high`, of which one may be infinite.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> damping = jf.Bounded(0.9, 0.8, 0.98)
     """

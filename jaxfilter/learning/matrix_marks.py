@@ -24,7 +24,7 @@ class Covariance(Mark):
     the partial correlations (Pinheiro and Bates, 1996). Neither depends on units, and a
     singular matrix, where maxima often lie, is at a finite distance.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> noise = jf.Covariance([[4, 1], [1, 2]], fixed=[[True, False], [False, False]])
     """

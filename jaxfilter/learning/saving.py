@@ -22,7 +22,7 @@ _INDEX = "index.json"
 def save(path: str | os.PathLike, value: PyTree) -> None:
     """Write a model, a fit, or lists and dicts of them. A failure leaves `path` as it was.
 
-    Example:
+    Examples:
         >>> import pathlib, tempfile, jaxfilter as jf
         >>> walk = jf.StateSpaceModel(jf.Diffuse(1), jf.Linear(1, 0.5), jf.Linear(1, 2))
         >>> with tempfile.TemporaryDirectory() as folder:

@@ -31,7 +31,7 @@ class Continuous(eqx.Module):
             and 1e-8 in float64.
         max_steps: The most integration steps in one gap. Needing more is an error.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> decay = jf.StateSpaceModel(jf.Stationary(), jf.Continuous(-0.5, 1), jf.Linear(1, 0))
         >>> out = jf.filter(decay, [1, float("nan")], times=[0, 2])

@@ -27,7 +27,7 @@ def constant_velocity(noise: Any, dt: Any = None, axes: int = 2) -> Continuous:
         dt: The gap between observations, unless calls give `times`.
         axes: The number of dimensions in space.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> motion = jf.constant_velocity(0.1, dt=1, axes=1)
         >>> model = jf.StateSpaceModel(jf.Diffuse(2), motion, jf.Linear([[1, 0]], 1))

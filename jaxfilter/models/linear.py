@@ -20,7 +20,7 @@ class Linear(eqx.Module):
         driving: [outputs, noises], through which the noise enters. The noise of the
             outputs then has the covariance driving·cov·drivingᵀ.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> motion = jf.Linear([[1, 1], [0, 1]], 0.01, driving=[[0.5], [1]])
     """

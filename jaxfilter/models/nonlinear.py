@@ -22,7 +22,7 @@ class Nonlinear(eqx.Module):
         additive: If False, the map is function(x, w) or function(x, u, w), and w has the
             size of `cov`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxfilter as jf
         >>> def radar(x):
         ...     return jnp.array([jnp.hypot(x[0], x[1]), jnp.arctan2(x[1], x[0])])
@@ -50,7 +50,7 @@ class Density(eqx.Module):
         function: log p(y | x) as a function of (y, x) or (y, x, u). A row of `ys` that is
             all NaN is skipped. One that is partly NaN is passed on as it is.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxfilter as jf
         >>> counts = jf.Density(lambda y, x: jax.scipy.stats.poisson.logpmf(y, jnp.exp(x)).sum())
     """

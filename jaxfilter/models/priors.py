@@ -56,7 +56,7 @@ class Diffuse(eqx.Module):
         states: The indices of the diffuse states, if not all are.
         rest: The prior of the other states alone, in their order.
 
-    Example:
+    Examples:
         A diffuse level beside a stationary second state:
 
         >>> import jaxfilter as jf

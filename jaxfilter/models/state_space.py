@@ -21,7 +21,7 @@ class StateSpaceModel(eqx.Module):
     The prior is the state at the first observation: nothing is predicted before it.
     A model is a pytree, so `jax.grad` and `jax.vmap` apply to it as they do to an array.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> random_walk = jf.StateSpaceModel(
         ...     prior=jf.Gaussian([0.0], 1.0),

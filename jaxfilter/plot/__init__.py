@@ -1,6 +1,7 @@
 """Plots, as `jaxfilter.plot`. They need matplotlib, and each takes and returns its axes."""
 
 from jaxfilter.plot.distributions import clusters, contours, ellipses, explained_variance
+from jaxfilter.plot.estimates import history, states
 from jaxfilter.plot.series import decomposition, forecast, residuals
 
 __all__ = [
@@ -10,5 +11,7 @@ __all__ = [
     "ellipses",
     "explained_variance",
     "forecast",
+    "history",
     "residuals",
+    "states",
 ]

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
+from jax.scipy.special import ndtri
 
-from jaxfilter.plot.canvas import as_text, one_axes, several_axes
-from jaxfilter.timeseries.forecasting import Forecasting, Prediction
+from jaxfilter.plot.canvas import as_text, band, one_axes, places, several_axes
+from jaxfilter.timeseries.forecasting import Forecasting
 from jaxfilter.timeseries.processes import autocorrelation
 
 _LEVELS = 0.8, 0.95
@@ -19,8 +19,8 @@ def forecast(
     ahead, y = _one(fit).forecast(steps, exog), fit.y
     axes = one_axes(axes)
     shown = np.s_[0 if history is None else max(len(y) - history, 0) :]
-    axes.plot(_places(y)[shown], np.asarray(y)[shown], color="0.3", linewidth=1, label="observed")
-    _draw(axes, _places(ahead.mean, len(y)), ahead, _LEVELS, "forecast")
+    axes.plot(places(y)[shown], np.asarray(y)[shown], color="0.3", linewidth=1, label="observed")
+    band(axes, places(ahead.mean, len(y)), ahead.mean, map(ahead.interval, _LEVELS), "forecast")
     axes.set_ylabel(as_text(getattr(y, "name", None) or ""))
     axes.legend(frameon=False)
     return axes
@@ -31,10 +31,10 @@ def decomposition(fit: Forecasting, *, axes: Any = None) -> np.ndarray:
     parts, y = _one(fit).components(), fit.y
     count = len(parts) + 1
     axes = several_axes(axes, count, 1, 1.5 * count, sharex=True)
-    axes[0].plot(_places(y), np.asarray(y), color="0.3", linewidth=1)
+    axes[0].plot(places(y), np.asarray(y), color="0.3", linewidth=1)
     axes[0].set_ylabel("observed")
     for own, (name, part) in zip(axes[1:], parts.items(), strict=True):
-        _draw(own, _places(y), part, _LEVELS[1:], None)
+        band(own, places(y), part.mean, [part.interval(0.95)], None)
         own.set_ylabel(as_text(name))
     return axes
 
@@ -47,7 +47,7 @@ def residuals(fit: Forecasting, lags: int = 24, *, axes: Any = None) -> np.ndarr
     axes = several_axes(axes, 2, 2, height=6)
     series, correlations, histogram, quantiles = axes
 
-    series.plot(_places(labelled), values, linewidth=1)
+    series.plot(places(labelled), values, linewidth=1)
     series.set_title("Standardised residuals")
     lags, chance = min(lags, len(ordered) - 1), 1.96 / len(ordered) ** 0.5
     correlations.axhspan(-chance, chance, color="0.9")
@@ -69,18 +69,3 @@ def _one(fit: Any) -> Forecasting:
             "This plots one fit of a SARIMAX or a structural model. From a batch, pass fits[i]."
         )
     return fit
-
-
-def _places(series: Any, first: int = 0) -> Any:
-    if not hasattr(series, "index"):
-        return first + np.arange(len(series))
-    return series.index.to_timestamp() if hasattr(series.index, "to_timestamp") else series.index
-
-
-def _draw(axes: Any, places: Any, values: Prediction, levels: tuple, label: str | None) -> None:
-    (line,) = axes.plot(places, np.asarray(values.mean), linewidth=1.2, label=label)
-    line.set_marker("o" if len(places) == 1 else "")
-    band, width = (axes.vlines, 8) if len(places) == 1 else (axes.fill_between, 0)
-    for level in levels:
-        lower, upper = map(np.asarray, values.interval(level))
-        band(places, lower, upper, color=line.get_color(), alpha=0.2, linewidth=width)

@@ -63,7 +63,7 @@ def cramer_rao(
 ) -> Float[Array, "n n"]:
     """The least covariance that an unbiased estimate from this many measurements can have.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> print(f"{jf.cramer_rao(jf.Linear(1, 8), [0], measurements=4)[0, 0]:.2f}")
         2.00
@@ -94,7 +94,7 @@ def assess(
         observation: How the measurements arise, with `inputs` as for the estimators.
         truth: A vector, or a `Gaussian` from which each trial draws one.
 
-    Example:
+    Examples:
         >>> import jax, jaxfilter as jf
         >>> average = lambda ys: ys.mean(0)
         >>> found = jf.assess(average, jf.Linear(1, 8), [0], key=jax.random.key(0), measurements=4)

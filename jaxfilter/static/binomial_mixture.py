@@ -36,7 +36,7 @@ class BinomialMixture(Mixture):
         probabilities: Of a success: [components], or [components, d] for d independent counts.
         trials: Behind each count: one number, one for each row, or an array like the counts.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> coins = jf.BinomialMixture([0.5, 0.5], jf.Probability([0.6, 0.5]), trials=10)
         >>> fit = jf.fit_em(coins, [5, 9, 8, 4, 7])

@@ -80,7 +80,7 @@ def maximum_likelihood(
 
     A `Nonlinear` observation needs a `start`, and gives the local maximum that lies uphill.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> square = jf.Nonlinear(lambda x: x**2, 1)
         >>> found = jf.maximum_likelihood(square, [8, 10], start=[1])
@@ -118,7 +118,7 @@ def linear_mmse(
 
     A `Nonlinear` one is linearised by `method` for each measurement in turn, as in `filter`.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> found = jf.linear_mmse(jf.Gaussian(0, 1), jf.Linear(1, 1), [2, 4])
         >>> print(f"{found.mean[0]:.2f} {found.cov[0, 0]:.2f}")

@@ -61,7 +61,7 @@ class Information(NamedTuple):
 def fit(x: Any, weights: Any = None) -> Gaussian:
     """The maximum-likelihood Gaussian of [rows, d] or [rows], whose covariance has the divisor N.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> found = jf.gaussian.fit([1, 3])
         >>> print(found.mean, found.cov)
@@ -96,7 +96,7 @@ def condition(gaussian: Gaussian, indices: Sequence[int], values: Any) -> Gaussi
 
     For a joint Gaussian of unknowns and data, this is the MMSE estimate with its covariance.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> given = jf.gaussian.condition(jf.Gaussian([0, 0], [[2, 1], [1, 1]]), [1], [3])
         >>> print(f"{given.mean[0]:.2f} {given.cov[0, 0]:.2f}")
@@ -126,7 +126,7 @@ def fuse(first: Gaussian, *others: Gaussian) -> Gaussian:
 
     It inverts no covariance, so an estimate may be exact in some directions.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> both = jf.gaussian.fuse(jf.Gaussian(0, 1), jf.Gaussian(4, 3))
         >>> print(f"{both.mean[0]:.2f} {both.cov[0, 0]:.2f}")

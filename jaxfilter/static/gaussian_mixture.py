@@ -55,7 +55,7 @@ class GaussianMixture(Mixture):
         covariance: One of those four, if the shape leaves it open.
         floor: The least variance that a fit gives a component, as a share of the data's.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> mixture = jf.GaussianMixture([0.5, 0.5], [0, 10], [1, 1])
         >>> print(mixture.labels([1, 9, 4]))
@@ -286,7 +286,7 @@ def fit_gaussian_mixture(
     `x` is [rows, d] or [rows], and `weights` say how often each row counts. The other
     arguments are those of `GaussianMixture` and `fit_em`.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> fit = jf.fit_gaussian_mixture([0, 1, 2, 10, 12], 2)
         >>> print(*map("{:.1f}".format, sorted(fit.model.means[:, 0])))

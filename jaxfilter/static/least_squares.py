@@ -56,7 +56,7 @@ def least_squares(design: Any, y: Any, cov: Any = None, *, weights: Any = None) 
             the residuals estimate its scale.
         weights: In place of `cov`: each row's precision, up to that unknown scale.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> found = jf.least_squares([1, 1], [0, 4], cov=[1, 3])
         >>> print(f"{found.mean[0]:.2f} {found.cov[0, 0]:.2f}")
@@ -80,7 +80,7 @@ def recursive_least_squares(
         prior: What is known before the first row. By default nothing is.
         forgetting: The factor by which each row shrinks the weight of all before it.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> found = jf.recursive_least_squares([1, 1, 1], [3, 5, 10])
         >>> print(*map("{:.2f}".format, found.mean[:, 0]))

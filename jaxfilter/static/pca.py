@@ -115,7 +115,7 @@ def pca(
         solver: "tall" and "wide" are exact, and "randomised" takes at most 30 iterations.
             "auto" picks by the shape, and keeps a randomised result only if it converged.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> found = jf.pca([[0, 0], [3, 4], [6, 8]], 1)
         >>> print(*map("{:.1f}".format, [*found.components[0], *found.explained_variance]))

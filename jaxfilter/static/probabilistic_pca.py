@@ -217,7 +217,7 @@ def probabilistic_pca(
 ) -> Fit:
     """Fit a `ProbabilisticPCA` to [rows, d] by EM. The other arguments are `fit_em`'s.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> x = [[0, 0.1], [1, 1.9], [2, 4.1], [3, 5.9], [4, float("nan")]]
         >>> print(f"{jf.probabilistic_pca(x, 1).model.impute(x)[4, 1]:.0f}")

@@ -29,7 +29,7 @@ def _plain(number: Any) -> Any:
 class Level(Component):
     """A random walk, whose steps have the variance "level".
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> jf.Level() + jf.Trend() + jf.Season(12, harmonics=2)
         Level() + Trend() + Season(period=12, harmonics=2)

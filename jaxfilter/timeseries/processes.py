@@ -43,7 +43,7 @@ def ensemble_average(x: Any) -> Average:
 def autocorrelation(x: Any, lags: int) -> Float[Array, "*batch lags+1"]:
     """At lags 0 to `lags`, around the series' mean.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> print(*map("{:.2f}".format, jf.autocorrelation([1, 2, 3, 4], lags=2)))
         1.00 0.25 -0.30

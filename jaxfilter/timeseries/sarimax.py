@@ -37,7 +37,7 @@ class SARIMAX(Specification):
         trend: "c" for a mean of the differenced series, "t" for a slope in it (with the
             first step at t = 1), "ct" for both, or None.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> known = jf.SARIMAX((1, 0, 0)).filter({"ar": 0.5, "sigma2": 1}, [1, 2, 4])
         >>> print(known.forecast(2).mean)

@@ -47,7 +47,7 @@ def model_spectrum(model: StateSpaceModel, frequencies: Any = None) -> Spectrum:
 
     The default frequencies are those of `power_spectrum`, but for zero.
 
-    Example:
+    Examples:
         >>> import jaxfilter as jf
         >>> ar = jf.SARIMAX((1, 0, 0)).build({"ar": 0.5, "sigma2": 1})
         >>> print(f"{jf.model_spectrum(ar, [0]).density[0, 0]:.2f}")

@@ -8,9 +8,13 @@ import pytest
 os.environ["MPLBACKEND"] = "agg"
 
 # Each of these saves time in tracing or compiling, and changes no compiled code.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+flags = "--xla_cpu_parallel_codegen_split_count=1"
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000)
+if jax.__version_info__ < (0, 11):
+    # This does change it, and halves the time. The test of two processes keeps the default.
+    flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", flags)
 
 jax.config.update("jax_num_cpu_devices", 2)  # for the tests of sharding
 

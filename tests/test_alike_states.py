@@ -8,6 +8,7 @@ from scipy.linalg import block_diag, expm
 import jaxfilter as jf
 from tests.helpers import close
 
+pytestmark = pytest.mark.quick_compilation
 STEPS, DAYS = 700, np.arange(700)
 PERIODS = {
     "slow": 365.25 / np.arange(1, 6),
@@ -42,7 +43,6 @@ def two_series():
     return ys
 
 
-@pytest.mark.quick_compilation
 @pytest.mark.parametrize("periods", PERIODS.values(), ids=PERIODS)
 def test_the_smoother_is_least_squares(periods, dtype):
     model, ys = waves(periods), two_series()
@@ -58,7 +58,6 @@ def test_the_smoother_is_least_squares(periods, dtype):
     assert np.isinf(found.std[..., -1]).all()
 
 
-@pytest.mark.quick_compilation
 def test_the_gradient_and_other_units():
     periods, y = PERIODS["slow"], two_series()[0]
     _, expected, slope = least_squares(periods, y)
@@ -70,7 +69,6 @@ def test_the_gradient_and_other_units():
         close(gradient.observation.cov * unit**2, slope, 1e-5)
 
 
-@pytest.mark.quick_compilation
 @pytest.mark.parametrize(
     "column",
     [1 / (1 + np.exp(35 - DAYS / 10)), np.exp(-((DAYS - 350) ** 2) / 999), 50 + DAYS / 365],
@@ -84,7 +82,6 @@ def test_a_regressor_that_starts_tiny_or_nearly_constant(column, float32):
     close([(found.mean - best) / std, found.std / std - 1], np.zeros((2, STEPS, 2)), 0.05)
 
 
-@pytest.mark.quick_compilation
 def test_a_sensor_that_starts_late():
     model, ys = waves(PERIODS["slow"]), two_series()[0, :, None] * [1, 1]
     ys[:20, 0] = np.nan
@@ -95,7 +92,6 @@ def test_a_sensor_that_starts_late():
     close(found.mean[-1], turns[-1, :, :11] @ np.linalg.lstsq(design, ys[~np.isnan(ys)])[0], 1e-6)
 
 
-@pytest.mark.quick_compilation
 def test_states_too_alike_for_float32_give_a_warning(float32):
     ys = np.where(DAYS < 60, two_series(), np.nan)
     with pytest.warns(jf.PrecisionWarning, match="too alike"):

@@ -64,6 +64,7 @@ def test_two_processes_equal_one(float32):
     example = ROOT / "examples/two_processes.py"
     settings = {
         "JAX_PLATFORMS": "cpu",
+        "XLA_FLAGS": "--xla_cpu_parallel_codegen_split_count=1",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "PYTHONPATH": str(ROOT),
     }

@@ -139,17 +139,19 @@ def test_gradients_equal_finite_differences(estimator):
 
 
 def test_faults_are_named(float32):
+    # JAX 0.10 remembers the type that it gave an array in the other mode.
+    y, variances = Y.copy(), VARIANCES.copy()
     redundant = np.c_[DESIGN[:, :2], DESIGN[:, :2] @ [0.3, 1e3]]
     for solver in jf.least_squares, jf.recursive_least_squares:
         with pytest.raises(ValueError, match="column 2 is zero, or a combination"):
-            solver(redundant, Y, VARIANCES)
+            solver(redundant, y, variances)
         with pytest.raises(ValueError, match="Only y may have gaps"):
-            solver(DESIGN + NAN, Y, VARIANCES)
+            solver(DESIGN + NAN, y, variances)
     with pytest.warns(jf.PrecisionWarning, match="y varies too little"):
-        jf.least_squares(DESIGN, Y + 1e8)
+        jf.least_squares(redundant[:, :2], y + 1e8)
     with pytest.raises(ValueError, match="positive definite"):
-        jf.least_squares(DESIGN, Y, 0 * VARIANCES)
+        jf.least_squares(redundant[:, :2], y, 0 * variances)
     with pytest.raises(ValueError, match="do not determine the unknowns"):
-        jf.maximum_likelihood(jf.Linear(redundant, VARIANCES), Y)
+        jf.maximum_likelihood(jf.Linear(redundant, variances), y)
     with pytest.raises(ValueError, match="needs start="):
         jf.maximum_likelihood(jf.range_bearing(1), [1, 1])

@@ -167,7 +167,7 @@ def _measure(system: System, scales: Array, normalised: Callable[[System], Array
     known = (values > eps**0.5) & (jnp.arange(size) < seen.sum())
     information = jnp.where(known, values, 1) ** 2
     # Any wider, and rounding would cost more than the shrinkage that it saves.
-    extra = 1 / (32 * eps) + 1 / (eps**0.5 * information)
+    extra = 1 / (128 * eps) + 1 / (eps**0.5 * information)
 
     growth, estimates = 1 + extra * information, product(triangle[:, size], left)
     terms = jnp.log(2 * math.pi * growth / information) + estimates**2 / growth

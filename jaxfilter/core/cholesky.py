@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax.lax import linalg
 from jaxtyping import Array, Bool
 
-from jaxfilter.core import xla
 from jaxfilter.core.arrays import product
 from jaxfilter.core.factor import Factor
 from jaxfilter.core.lanes import Mask, Matrix, Vector
@@ -21,7 +20,7 @@ def eliminate_by_products(
     """
     rows, weights, usable = (jnp.moveaxis(x, -1, 0) for x in (*joint[:2], usable))
     pivots, others, eps = rows[:, :count], rows[:, count:], epsilon(rows)
-    covs = product(*xla.computed_once((rows, (pivots * weights[:, None]).mT)))
+    covs = product(rows, (pivots * weights[:, None]).mT)
     own, eye = jnp.diagonal(covs, 0, 1, 2), jnp.eye(count, dtype=rows.dtype)
     used = usable[:, :count] & (own != 0)
     covs = jnp.where(usable[..., None] & used[:, None], covs, 0)

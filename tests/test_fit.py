@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from matplotlib.figure import Figure
 from scipy.optimize import minimize_scalar
 
 import jaxfilter as jf
@@ -244,3 +245,12 @@ def test_misuse(options, error, message):
 def test_a_fit_refuses_to_be_differentiated():
     with pytest.raises(TypeError, match="cannot be differentiated"):
         jax.jit(jax.jacfwd(lambda ys: jf.fit(unknown_level(), ys).log_likelihood))(nile())
+
+
+def test_plots_of_a_fit_and_its_states():
+    fit = jf.fit(unknown_level(), nile())
+    level = jf.smooth(fit.model, nile())
+    left, right = Figure().subplots(1, 2)
+    close(jf.plot.history(fit, axes=left).lines[0].get_ydata(), fit.history)
+    dots, line = jf.plot.states(level, nile(), axes=right).lines
+    close([dots.get_ydata(), line.get_ydata()], [nile(), level.mean[:, 0]])

@@ -141,3 +141,12 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         jf.save(path, walk(q=2))
     assert list(path.parent.iterdir()) == [path] and eqx.tree_equal(jf.load(path), walk())
+
+
+def test_static_models_of_version_1_still_open():
+    saved = jf.load(ROOT / "tests/data/saved_static_version_1.zip")
+    close(saved["pca"].transform([6, 8]), [1], 1e-6)
+    close(saved["coins"].model.probabilities, [0.713012, 0.581339], 1e-6)
+    close(np.sort(saved["mixture"].model.means[:, 0]), [1, 11], 1e-5)
+    close(saved["ppca"].explained_variance, [50], 1e-6)
+    close([saved["line"].mean, saved["sampled"].mean], [[1], [1]], 0.03)

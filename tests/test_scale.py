@@ -90,7 +90,7 @@ def test_large_states(rank):
         mean, cov = arrays[2] @ mean, arrays[2] @ cov @ arrays[2].T + arrays[3]
 
 
-@pytest.mark.parametrize("least", [0.5, 0], ids=["noisy", "one exact"])
+@pytest.mark.parametrize("least", [0.5, 1e-12, 0], ids=["noisy", "one precise", "one exact"])
 def test_many_sensors_equal_their_matrix(least):
     """One step has no reading, one has a single one, and no sensor sees the second state."""
     random = np.random.default_rng(0)
@@ -146,3 +146,17 @@ def test_a_result_too_large_for_memory_is_refused():
     ys = jax.ShapeDtypeStruct((10**6, 10**6, 2), float)
     with pytest.raises(ValueError, match=r"would take 72,0\d\d\.\d GB.*log_likelihood"):
         jax.jit(lambda ys: jf.filter(model, ys).cov).lower(ys)
+
+
+def test_a_long_trend_with_no_noise_does_not_drift(float32):
+    steps = np.arange(50_000)
+    y = steps / 100 + np.random.default_rng(0).normal(size=len(steps))
+    trend = jf.StateSpaceModel(
+        jf.Diffuse(2), jf.Linear([[1, 1], [0, 1]], 0), jf.Linear([[1, 0]], 1)
+    )
+    found, line = jf.smooth(trend, y), np.polyval(np.polyfit(steps, y, 1), steps)
+    assert (abs(found.mean[:, 0] - line) < found.std[:, 0] / 4).all()
+
+
+def test_padding():
+    close(jf.pad([[[1, 2]], [], np.ones((2, 2))])[:, -1], [[NAN, NAN], [NAN, NAN], [1, 1]])

@@ -110,13 +110,11 @@ def _lower(context: Any, *operands: Any, **params: Any) -> Any:
         return local(*leaves) if devices == 1 else on_each_device(local, devices, leaves)
 
     # Every array in the loops would otherwise have to declare how it is spread over devices.
-    bare = (
-        [ShapedArray(x.shape, x.dtype) for x in avals]
-        for avals in (context.avals_in, context.avals_out)
-    )
-    return mlir.lower_fun(evaluate)(
-        context.replace(avals_in=next(bare), avals_out=next(bare)), *operands
-    )
+    def bare(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
+        return [ShapedArray(x.shape, x.dtype) for x in avals]
+
+    context = context.replace(avals_in=bare(context.avals_in), avals_out=bare(context.avals_out))
+    return mlir.lower_fun(evaluate)(context, *operands)
 
 
 def _evaluate_eagerly(*leaves: Array, **params: Any) -> list[Array]:

@@ -80,7 +80,7 @@ _MESSAGES = {
     ),
     Status.OVERFLOW: (
         "A mean or a variance overflowed. Rescale the data, check for an unstable state that is "
-        f"not observed, or {_USE_FLOAT64}."
+        f"not observed (or, in parallel, that has no noise), or {_USE_FLOAT64}."
     ),
     Status.LOW_PRECISION: (
         "The data are too large beside their noise, or the unknowns too alike, for the "

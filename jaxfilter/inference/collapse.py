@@ -5,6 +5,7 @@ At each step they are collapsed into one for each state (Jungbacker and Koopman,
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxfilter.core import batching, xla
 from jaxfilter.core.batching import Names, Outputs
 from jaxfilter.core.covariance import Noise
 from jaxfilter.core.evidence import summarise
-from jaxfilter.core.rounding import reciprocal
+from jaxfilter.core.rounding import epsilon, reciprocal
 from jaxfilter.inference.parallel import Run
 from jaxfilter.inference.score import D, H, R, Y
 from jaxfilter.inference.system import Stage, System
@@ -50,18 +51,20 @@ def run_expanded(system: System, names: Names, run: Run) -> Outputs:
 
 
 def run_collapsed(system: System, names: Names, run: Run) -> Outputs:
-    """Unless a sensor has no noise to weigh it by, or one settled gain would serve many rows."""
+    """Unless a sensor has too little noise for that, or one settled gain would serve many rows."""
     (moves, sees), y = system.rows.stages, system.rows.y
     expands, sensors = (sees.noise.weights == 0).any(), y.shape[-1]
     fixed = jax.tree.leaves([(stage.matrix, stage.noise) for stage in (moves, sees)])
     settles = all(x.shape[:2] == (1, 1) for x in fixed) and len(system.start.noise.cov) == 1
     if settles and sensors <= min(_MOST_SHARED_SENSORS, y[..., 0].size / _ROWS_TO_REPAY_A_SENSOR):
         expands |= ~jnp.isnan(y.sum())
-    return lax.cond(
-        expands,
-        lambda: run_expanded(system, names, run),
-        lambda: _run_collapsed(system, names, run),
-    )
+    collapsed = jax.jit(partial(_run_collapsed, names=names, run=run), inline=True)  # traced once
+
+    def skipped() -> tuple[Outputs, Array]:
+        return jax.tree.map(jnp.ones_like, collapsed.eval_shape(system))
+
+    found, expands = lax.cond(expands, skipped, lambda: collapsed(system))
+    return lax.cond(expands, lambda: run_expanded(system, names, run), lambda: found)
 
 
 def _with_noise(system: System, noise: Noise) -> System:
@@ -69,7 +72,8 @@ def _with_noise(system: System, noise: Noise) -> System:
     return system._replace(rows=system.rows._replace(observation=observation))
 
 
-def _run_collapsed(system: System, names: Names, run: Run) -> Outputs:
+def _run_collapsed(system: System, names: Names, run: Run) -> tuple[Outputs, Array]:
+    """Also says whether the gradient has lost its digits."""
     sees, y = system.rows.stages[1], system.rows.y
     targets = y if sees.offset is None else y - sees.offset
     few = _collapse_series(sees.matrix, sees.noise.weights, targets)
@@ -89,9 +93,13 @@ def _run_collapsed(system: System, names: Names, run: Run) -> Outputs:
         seen = _einsum("stmn,stn->stm", sees.matrix[kept], found["predicted_mean"])
         found["expected"] = seen if sees.offset is None else seen + sees.offset[kept]
         found["innovation"] = y[kept] - found["expected"]
+    blurred = jnp.array(False)
     if scored:
-        found |= _sensor_scores(sees, targets, found["smoothed_mean"], found["smoothed_finite"])
-    return {name: found[name] for name in names}
+        scores, blurred = _sensor_scores(
+            sees, targets, found["smoothed_mean"], found["smoothed_finite"]
+        )
+        found |= scores
+    return {name: found[name] for name in names}, blurred
 
 
 def _collapse_series(matrix: Array, variances: Array, y: Array) -> Outputs:
@@ -100,11 +108,9 @@ def _collapse_series(matrix: Array, variances: Array, y: Array) -> Outputs:
         seen = ~jnp.isnan(y)
         found = summarise(matrix, jnp.where(seen, y, 0), jnp.where(seen, 1 / variances, 0))
         # What the likelihood of the few lacks of that of the many.
-        volumes = (
-            jnp.where(used, jnp.log(2 * math.pi * x), 0).sum(0)
-            for used, x in ((~jnp.isnan(found.y), found.variances), (seen, variances))
-        )
-        rest = (next(volumes) - next(volumes) - found.misfit) / 2
+        few = jnp.where(jnp.isnan(found.y), 0, jnp.log(2 * math.pi * found.variances)).sum(0)
+        many = jnp.where(seen, jnp.log(2 * math.pi * variances), 0).sum(0)
+        rest = (few - many - found.misfit) / 2
         return {"matrix": found.matrix, "variances": found.variances, "y": found.y, "rest": rest}
 
     arrays = matrix, variances, y
@@ -117,8 +123,8 @@ def _collapse_series(matrix: Array, variances: Array, y: Array) -> Outputs:
     return lax.map(one, jnp.arange(series))
 
 
-def _sensor_scores(sees: Stage, y: Array, mean: Array, cov: Array) -> Outputs:
-    """By Fisher's identity, from the smoothed states."""
+def _sensor_scores(sees: Stage, y: Array, mean: Array, cov: Array) -> tuple[Outputs, Array]:
+    """By Fisher's identity. That cancels for a sensor that all but fixes the state on its own."""
     matrix, seen = sees.matrix, ~jnp.isnan(y)
     precision = jnp.where(seen, reciprocal(sees.noise.weights), 0)
     pull = precision * (jnp.where(seen, y, 0) - _einsum("stmn,stn->stm", matrix, mean))
@@ -130,12 +136,14 @@ def _sensor_scores(sees: Stage, y: Array, mean: Array, cov: Array) -> Outputs:
     def like(array: Array | None, terms: Array) -> Array:
         return terms.sum(1, keepdims=True) if array is not None and array.shape[1] == 1 else terms
 
+    own = (precision * (1 - spread)).sum(1)
+    blurred = (own < epsilon(y) ** 0.25 * precision.sum(1)).any()
     return {
         Y: -pull,
         D: like(sees.offset, pull),
         H: slopes.reshape(len(mean), *matrix.shape[1:]),
         R: like(sees.noise.cov, (pull * pull - precision * (1 - spread)) / 2),
-    }
+    }, blurred
 
 
 def _einsum(formula: str, *operands: Array) -> Array:

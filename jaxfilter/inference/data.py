@@ -51,11 +51,11 @@ def pad(series: Iterable[Any]) -> Float[np.ndarray, "series steps ..."]:
         [[1.0, 2.0], [3.0, nan]]
     """
     arrays = [as_host_floats(one, "Each series") for one in series]
-    arrays = [x[:, None] if x.ndim == 1 else x for x in arrays]
-    if not arrays:
-        raise ValueError("There is no series to pad.")
+    if not (widths := [(*x.shape, 1, 1)[1] for x in arrays if x.size]):
+        raise ValueError("There is no series with any step to pad.")
+    arrays = [x.reshape(-1, 1 if x.size else widths[0]) if x.ndim == 1 else x for x in arrays]
     for array in arrays:
-        check_shape("A series", array.shape, ("steps", *(arrays[0].shape[1:2] or ["sensors"])))
+        check_shape("A series", array.shape, ("steps", widths[0]))
     steps = max(map(len, arrays))
     return np.array(
         [np.pad(x, [(0, steps - len(x)), (0, 0)], constant_values=np.nan) for x in arrays]

@@ -13,7 +13,7 @@ from jaxfilter.core.covariance import Noise
 from jaxfilter.core.elimination import Careful
 from jaxfilter.core.factor import Factor, covariance, finite_covariance, is_close, pack, variances
 from jaxfilter.core.gaussian import Gain, triangularise
-from jaxfilter.core.lanes import Mask, Matrix, Scalar, Vector, diagonal, spread
+from jaxfilter.core.lanes import Mask, Matrix, Scalar, Vector, diagonal, identity, matvec, spread
 from jaxfilter.core.recursion import Pass, Recursion, undivided
 from jaxfilter.core.rounding import compensated_add, epsilon
 from jaxfilter.core.triangle import triangle_of
@@ -69,6 +69,7 @@ class Means(NamedTuple):
         impossible: 1 once a value has contradicted a prediction of zero variance.
         coarseness: The largest so far.
         stalled: 1 once an integration has run out of steps.
+        excess: How much too large rounding has made `predicted`, if the plan compensates.
     """
 
     predicted: Vector
@@ -76,16 +77,19 @@ class Means(NamedTuple):
     impossible: Scalar
     coarseness: Scalar
     stalled: Scalar
+    excess: Vector | None
 
 
 def begin(start: Start, plan: Plan) -> tuple[Factor, Means]:
     factor = start.noise.factor(plan.dense, start.flat)
     if plan.dense or plan.rule is not None:
         factor = triangularise(factor)
-    zero = jnp.zeros(plan.lanes, start.mean.dtype)
+    zero, mean = jnp.zeros(plan.lanes, start.mean.dtype), spread(start.mean, plan.lanes)
     return (
         jax.tree.map(lambda x: spread(x, plan.covariance_lanes), factor),
-        Means(spread(start.mean, plan.lanes), (zero, zero), zero, zero, zero),
+        Means(
+            mean, (zero, zero), zero, zero, zero, jnp.zeros_like(mean) if plan.compensates else None
+        ),
     )
 
 
@@ -152,9 +156,25 @@ def _linear(plan: Plan, names: Collection[str], unread: tuple[str, ...] | None) 
         (gain, outputs), (transition, observation) = gains, row.stages
         found = correct(means.predicted, gain, observation.at(means.predicted), row.y)
         outputs = outputs | _mean_outputs(means, found, names)
-        return _tally(means, gain, found, transition.at(found.mean), row.y, names), outputs
+        moved = transition.at(found.mean)
+        if means.excess is not None:
+            change = matvec(gain.matrix, found.surprise)
+            value, excess = _move_with_care(transition, (means.predicted, means.excess), change)
+            moved, means = moved._replace(value=value), means._replace(excess=excess)
+        return _tally(means, gain, found, moved, row.y, names), outputs
 
     return Recursion(covariance_step, mean_step, is_close, observed)
+
+
+def _move_with_care(
+    transition: Stage, mean: tuple[Vector, Vector], change: Vector
+) -> tuple[Vector, Vector]:
+    """A level with little noise is a long sum of small terms, whose rounding would add up."""
+    value, excess = compensated_add(mean, change)
+    sums = diagonal(transition.matrix) == 1
+    others = jnp.where(identity(len(sums), bool) & sums, 0, transition.matrix)
+    kept = jnp.where(sums, value, 0), jnp.where(sums, excess, 0)
+    return compensated_add(kept, transition._replace(matrix=others).at(value).value)
 
 
 def _relinearising(

@@ -22,6 +22,7 @@ from jaxfilter.inference.system import Plan, Stage, Start, System
 from jaxfilter.inference.widening import may_be_alike, widen
 
 TOTALS = ("log_likelihood", "coarseness", "stalled")
+_MOST_UNCOMPENSATED_STEPS = 2000
 
 
 class Route(NamedTuple):
@@ -93,6 +94,8 @@ def _in_lanes(
         system = system._replace(start=Start(system.start.mean, *first))
     # A sample is a function of the factors themselves, so those are differentiated.
     plan = Plan(schedule, lanes, shared, route.dense and system.last_draws is None, rule)
+    drifts = rows.y.dtype == jnp.float32 and schedule.steps > _MOST_UNCOMPENSATED_STEPS
+    plan = plan._replace(compensates=drifts and rule is None and not route.dense)
     passes = partial(_run_passes, plan=plan, names=names)
     return batching.in_groups(passes, system, lanes, schedule.one_kernel)
 

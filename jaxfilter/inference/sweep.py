@@ -46,8 +46,8 @@ _AXES = {
     "predicted_directions": "nn",
 }
 _CHEAPER = (
-    'Pass covariances="diagonal" or False, call log_likelihood, read fewer fields under jax.jit, '
-    "or feed the data to filter_chunk in parts."
+    "Ask for fewer steps or series at a time, as filter_chunk allows. filter and smooth store less "
+    'with covariances="diagonal" or False, and log_likelihood nothing per step.'
 )
 
 

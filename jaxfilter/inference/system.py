@@ -156,6 +156,7 @@ class Plan(NamedTuple):
         shared: Whether they have the same covariances, which then take one lane.
         dense: Whether the pass is to be differentiated, and so needs dense weights.
         rule: The system's.
+        compensates: Whether a mean that adds up over the steps carries its rounding error.
     """
 
     schedule: Schedule
@@ -163,6 +164,7 @@ class Plan(NamedTuple):
     shared: bool
     dense: bool
     rule: Rule | None
+    compensates: bool = False
 
     @property
     def covariance_lanes(self) -> int:

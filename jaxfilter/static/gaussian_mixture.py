@@ -156,16 +156,13 @@ class GaussianMixture(Mixture):
 
     def check_fit(self, rows: int) -> None:
         super().check_fit(rows)
-        if isinstance(self.covs, Mark) and self._has_matrices != getattr(
-            self.covs, "is_matrix", False
-        ):
+        marks_matrices = getattr(self.covs, "is_matrix", False)
+        if isinstance(self.covs, Mark) and marks_matrices != self._has_matrices:
             kind = "Covariance" if self._has_matrices else "Positive"
             raise ValueError(f"Mark the covs of a {self.covariance} mixture {kind}.")
-        for name in ("means", "covs") if self._has_matrices else ():
-            if isinstance(mark := getattr(self, name), Mark):
-                held = mark.held.reshape(
-                    1 if (name, self.covariance) == ("covs", "tied") else len(mark.value), -1
-                )
+        for name, size in ("means", self.columns), ("covs", self.columns**2):
+            if self._has_matrices and isinstance(mark := getattr(self, name), Mark):
+                held = mark.held.reshape(-1, size)
                 if (held != held[:, :1]).any():
                     raise ValueError(f"fit_em can hold only whole components of {name} fixed.")
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxfilter.core.arrays import as_host_floats, check_shape
+from jaxfilter.core.memory import check_fits
 from jaxfilter.timeseries.calendars import (
     Calendar,
     holds_dates,
@@ -62,6 +63,7 @@ class Observed(eqx.Module):
 
     def with_future(self, steps: int, exog: Any) -> "Observed":
         """With `steps` more rows, at which only the regressors are known."""
+        check_fits(2 * steps * self.y[..., :1].nbytes, "The forecast", "Ask for fewer steps.")
         blank = np.full((*self.y.shape[:-1], steps), np.nan)
         return self._extended(blank, np.arange(steps), exog, needed=np.ones(steps, bool))
 

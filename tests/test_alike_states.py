@@ -101,3 +101,12 @@ def test_states_too_alike_for_float32_give_a_warning(float32):
         jf.smooth(
             jf.StateSpaceModel(jf.Diffuse(2), jf.Linear(np.eye(2), 0), years), two_series()[0]
         )
+
+
+def test_many_sensors_of_slow_waves_in_large_units():
+    periods, y, model = PERIODS["slow"], two_series()[0], waves(PERIODS["slow"])
+    sensors = jf.Linear(np.repeat(model.observation.matrix, 24, 0), 24e24)
+    model = jf.StateSpaceModel(model.prior, model.transition, sensors)
+    found = jf.forecast(model, np.outer(1e12 * y[:-1], np.ones(24)), 1)
+    alone = jf.forecast(waves(periods), y[:-1], 1)
+    close(found.mean[:, :1] / 1e12, alone.mean, 1e-6)

@@ -54,10 +54,9 @@ def on_mesh(tree: PyTree, mesh: Mesh) -> PyTree:
     """The same arrays where they are, under a mesh that leaves the compiler to place results."""
 
     def relabel(array: Any) -> Any:
-        named = isinstance(
-            None if is_traced(array) else getattr(array, "sharding", None), NamedSharding
-        )
-        return jax.device_put(array, NamedSharding(mesh, array.sharding.spec)) if named else array
+        if is_traced(array) or not isinstance(getattr(array, "sharding", None), NamedSharding):
+            return array
+        return jax.device_put(array, NamedSharding(mesh, array.sharding.spec))
 
     return jax.tree.map(relabel, tree)
 

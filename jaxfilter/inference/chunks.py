@@ -73,11 +73,8 @@ def _filter_chunk(
         return following, result
 
     def without_first(x: Array) -> Array:
-        return (
-            x
-            if x.ndim == time or x.shape[time] == 1
-            else jax.lax.slice_in_dim(x, 1, None, axis=time)
-        )
+        has_steps = x.ndim > time and x.shape[time] > 1
+        return jax.lax.slice_in_dim(x, 1, None, axis=time) if has_steps else x
 
     return following, jax.tree.map(without_first, result)
 

@@ -78,7 +78,8 @@ def _run_collapsed(system: System, names: Names, run: Run) -> tuple[Outputs, Arr
     targets = y if sees.offset is None else y - sees.offset
     few = _collapse_series(sees.matrix, sees.noise.weights, targets)
     eye = jnp.eye(sees.matrix.shape[-1], dtype=y.dtype)[None, None]
-    sensor = Stage(few["matrix"], None, Noise(eye, eye, few["variances"]))
+    variances = few["variances"]
+    sensor = Stage(few["matrix"], None, Noise(eye * variances[..., None], eye, variances))
     scored = [name for name in names if name in (Y, D, H, R)]
     inner = [name for name in names if name not in (*scored, *_OF_SENSORS)]
     inner += ["predicted_mean"] * any(name in _OF_SENSORS for name in names)

@@ -40,10 +40,8 @@ def relinearise(problem: Problem) -> tuple[Problem, Bool[Array, " series"]]:
     def improve(path: tuple) -> tuple[tuple, Array]:
         mean, cov = sweep(_around(system, *path), _SMOOTHED, parallel=True).values()
         std = root(jnp.diagonal(cov, 0, -2, -1))
-        moved = abs(mean - path[0]) > 16 * eps**0.5 * std + 64 * eps * abs(mean).max(
-            1, keepdims=True
-        )
-        return (mean, cov), moved.any((1, 2))
+        slack = 16 * eps**0.5 * std + 64 * eps * abs(mean).max(1, keepdims=True)
+        return (mean, cov), (abs(mean - path[0]) > slack).any((1, 2))
 
     @partial(jax.checkpoint, prevent_cse=False)
     def step(loop: tuple, _: None) -> tuple[tuple, None]:

@@ -59,9 +59,8 @@ def run_route(system: System, names: Names, route: Route) -> Outputs:
     if route.parallel and not route.dense and rows.y.shape[1] >= FEWEST_STEPS:
 
         def run_blocks(blocks: System, names: Names) -> Outputs:
-            return _in_lanes(
-                blocks, names, route._replace(kept=blocks.rows.y.shape[1]), False, False
-            )
+            whole = route._replace(kept=blocks.rows.y.shape[1])
+            return _in_lanes(blocks, names, whole, shared=False, settles=False)
 
         outputs = run_in_parallel(system, names, run_blocks)
         stepwise = [name for name in names if name not in TOTALS and not is_gradient(name)]
@@ -81,9 +80,9 @@ def _in_lanes(
     system: System, names: Names, route: Route, shared: bool, settles: bool = True
 ) -> Outputs:
     rows, rule, lanes = system.rows, system.rule, batching.count_series(system)
-    size = max(
-        *sizes(system), *(part.noise.weights.shape[-1] // 2 for part in rows[:2] if part.noise)
-    )
+    # Many sources of noise also take the library calls that a kernel cannot hold.
+    sources = (part.noise.weights.shape[-1] // 2 for part in rows[:2] if part.noise)
+    size = max(*sizes(system), *sources)
     constant = rule is None and all(x.shape[1] == 1 for x in jax.tree.leaves(_covariances(system)))
     tuned = route.tuned and all(function.inlines for function in rows.functions)
     schedule = Schedule(rows.y.shape[1], route.kept, tuned, constant, tuned and xla.is_small(size))

@@ -108,6 +108,11 @@ def normal_quantile(level: Any) -> Array:
     return -ndtri((1 - level) / 2)
 
 
+def central_interval(mean: Array, std: Array, level: Any) -> tuple[Array, Array]:
+    half_width = normal_quantile(level).astype(mean.dtype) * std
+    return mean - half_width, mean + half_width
+
+
 def chi_square_limit(degrees: Any, tail: Any) -> np.ndarray:
     """The value that a χ² variable exceeds with the probability `tail`."""
     from scipy.special import chdtri  # it would double the time that importing takes

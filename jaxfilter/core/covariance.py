@@ -12,7 +12,7 @@ from jaxfilter.core.lanes import Matrix, identity, matmul, transpose
 from jaxfilter.core.rounding import epsilon, reciprocal, root, tangent_only
 
 # In units of correlation. Wide enough for a matrix that was computed in float32.
-_SLACK = 1e-4
+SLACK = 1e-4
 
 
 class Noise(NamedTuple):
@@ -78,7 +78,7 @@ def factor_matrix(cov: Float[Array, "n n"]) -> tuple[Noise, Defects]:
         return left, (basis, weight)
 
     left, (columns, weights) = lax.scan(step, symmetric, length=size)
-    slack = _SLACK * root(variances)[:, None] * root(variances)
+    slack = SLACK * root(variances)[:, None] * root(variances)
     defects = Defects((abs(cov - cov.T) > slack).any(), (abs(left) > slack).any())
     return Noise(symmetric, columns.T, weights), defects
 

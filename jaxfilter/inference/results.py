@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxfilter.core.arrays import normal_quantile
+from jaxfilter.core.arrays import central_interval
 from jaxfilter.core.rounding import root
 from jaxfilter.inference.deferred import Deferred
 
@@ -29,8 +29,7 @@ class Moments(eqx.Module):
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of each component's central interval."""
-        half_width = normal_quantile(level).astype(self.mean.dtype) * self.std
-        return self.mean - half_width, self.mean + half_width
+        return central_interval(self.mean, self.std, level)
 
 
 class Filtered(Moments):

@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Int
 
-from jaxfilter.core.arrays import normal_quantile
+from jaxfilter.core.arrays import central_interval
 from jaxfilter.models.priors import Gaussian
 
 
@@ -21,5 +21,4 @@ class Estimate(Gaussian):
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of each component's central interval."""
-        half_width = normal_quantile(level).astype(self.mean.dtype) * self.std
-        return self.mean - half_width, self.mean + half_width
+        return central_interval(self.mean, self.std, level)

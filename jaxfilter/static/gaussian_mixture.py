@@ -13,6 +13,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxfilter.core.arrays import check_count, check_shape, product
+from jaxfilter.core.covariance import SLACK
 from jaxfilter.core.rounding import COARSEST_SPACING, epsilon, reciprocal
 from jaxfilter.core.status import Status, flag
 from jaxfilter.learning.marks import Free, Mark, Positive, Simplex
@@ -331,4 +332,4 @@ def _is_definite(covs: np.ndarray, matrices: bool) -> bool:
     if not matrices:
         return True
     scaled = covs / np.sqrt(variances[..., None] * variances[..., None, :])
-    return np.allclose(scaled, scaled.mT, atol=1e-4) and bool(np.linalg.eigvalsh(scaled).min() > 0)
+    return np.allclose(scaled, scaled.mT, atol=SLACK) and bool(np.linalg.eigvalsh(scaled).min() > 0)

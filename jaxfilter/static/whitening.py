@@ -8,6 +8,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfilter.core.arrays import product
+from jaxfilter.core.covariance import SLACK
 from jaxfilter.core.rounding import epsilon, reciprocal
 
 
@@ -52,7 +53,7 @@ def inverse_root(cov: Float[Array, "... m m"]) -> tuple[Float[Array, "... m m"],
     """The inverse of the Cholesky factor, and whether `cov` is symmetric and positive definite."""
     size, lower = cov.shape[-1], jnp.linalg.cholesky(cov)
     std = jnp.sqrt(jnp.diagonal(cov, 0, -2, -1))
-    symmetric = (abs(cov - cov.mT) <= 1e-4 * std[..., None] * std[..., None, :]).all()
+    symmetric = (abs(cov - cov.mT) <= SLACK * std[..., None] * std[..., None, :]).all()
     definite = (jnp.diagonal(lower, 0, -2, -1) > (4 * epsilon(cov)) ** 0.5 * std).all()
     eye = jnp.broadcast_to(jnp.eye(size, dtype=cov.dtype), cov.shape)
     return solve_triangular(lower, eye, lower=True), symmetric & definite

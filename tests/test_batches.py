@@ -163,6 +163,7 @@ def test_without_covariances():
     out = jf.smooth(walk(), [1, 2, 3], covariances=False)
     close(out.mean, jf.smooth(walk(), [1, 2, 3]).mean)
     assert out.cov is out.lag_one_cov is out.predicted_cov is None
+    assert jf.filter(walk(), [1, 2], covariances=np.True_).cov.shape == (2, 1, 1)
     with pytest.raises(ValueError, match="covariances=False"):
         _ = out.std
 

@@ -134,7 +134,7 @@ def forecast(
 def read_covariances(covariances: Any) -> Detail:
     if covariances not in (True, False, "diagonal"):
         raise ValueError(f'covariances must be True, False or "diagonal", but is {covariances!r}.')
-    return covariances
+    return "diagonal" if covariances == "diagonal" else bool(covariances)
 
 
 def estimate(

@@ -17,7 +17,7 @@ from jaxfilter.core import batching, xla
 from jaxfilter.core.rounding import epsilon, reciprocal
 from jaxfilter.factors.covariance import Noise
 from jaxfilter.factors.evidence import summarise
-from jaxfilter.kalman.parallel import Run
+from jaxfilter.kalman.passes import Run
 from jaxfilter.kalman.score import D, H, R, Y
 from jaxfilter.kalman.system import Stage, System
 from jaxfilter.kernel.routines import Names, Outputs

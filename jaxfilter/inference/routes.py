@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxfilter.core.batching import pick
 from jaxfilter.inference.series import (
     last_steps,
     repays_sharing,
@@ -19,9 +20,9 @@ from jaxfilter.kalman.backward import SMOOTHED
 from jaxfilter.kalman.parallel import FEWEST_STEPS, run_in_parallel
 from jaxfilter.kalman.passes import TOTALS
 from jaxfilter.kalman.recursion import Schedule
+from jaxfilter.kalman.regression import run_regression
 from jaxfilter.kalman.score import is_gradient
 from jaxfilter.kalman.system import Plan, System
-from jaxfilter.kalman.widening import glimpse, may_be_alike, mended, widen
 from jaxfilter.kernel.routines import Names, Outputs, count_series
 
 
@@ -40,35 +41,79 @@ class Route(NamedTuple):
 
 
 def run_route(system: System, names: Names, route: Route) -> Outputs:
-    """Diffuse states that are alike take the augmented filter, and a backward pass a wide start."""
-    same_gaps = _shares_covariances(system) and (
-        len(system.rows.y) == 1 or _have_same_gaps(system.rows.y)
-    )
-    usual = partial(_run_usual, names=names, route=route, same_gaps=same_gaps)
-    if not may_be_alike(system):
-        return usual(system)
-    series, plan = count_series(system), _plan(system, route)
-    plan = plan._replace(schedule=plan.schedule._replace(constant=False), augmented=True)
-    augmented = partial(run_separately, system, plan)
+    """A series whose diffuse states turn out to be alike is run again, with them as unknowns."""
+    if not _may_be_alike(system):
+        return _run_usual(system, names, route)
+    watched = _with_sizes(system)
     if (unknowns := system.start.unknowns) is not None:
-        return lax.cond(unknowns.directions.any(), lambda: augmented(names), lambda: usual(system))
+        alike = unknowns.directions.any()
+    elif route.dense:  # the derivative of a run that is thrown away could still be NaN
+        plain = Route(system.rows.y.shape[1], False)
+        found = _run_usual(lax.stop_gradient(watched), ("coarseness",), plain)
+        alike = jnp.isinf(found["coarseness"]).any()
+    else:
+        found = _run_usual(watched, tuple(dict.fromkeys([*names, "coarseness"])), route)
+        each, found = jnp.isinf(found["coarseness"]), {name: found[name] for name in names}
+        return lax.cond(
+            each.any(), lambda: _run_augmented(watched, names, route, (each, found)), lambda: found
+        )
+    return lax.cond(
+        alike,
+        lambda: _run_augmented(watched, names, route),
+        lambda: _run_usual(system, names, route),
+    )
 
-    seen = glimpse(system, series, same_gaps)
-    forwards = tuple(name for name in names if name not in SMOOTHED and not is_gradient(name))
-    stepwise = tuple(name for name in forwards if name not in TOTALS)
-    if route.dense and not any(name.startswith("belief") for name in names):
-        stepwise = ()  # only a belief's derivatives depend on how the unknowns are held
-    if stepwise and forwards == names:
-        return lax.cond(seen.alike.any(), lambda: augmented(names), lambda: usual(system))
-    widened = widen(system, seen, _normalised_innovations)
-    outputs = mended(usual(system._replace(start=widened.start)), widened, system.rows)
-    if not stepwise:
-        return outputs
-    found = {name: outputs[name] for name in stepwise}
-    return outputs | lax.cond(seen.alike.any(), lambda: augmented(stepwise), lambda: found)
+
+def _may_be_alike(system: System) -> bool:
+    """Two states can be, only if the observation's matrix varies."""
+    start, rows = system.start, system.rows
+    if not start.is_diffuse or rows.functions:
+        return False
+    is_fixed = start.unknowns is None and rows.stages[1].matrix.shape[1] == 1
+    return start.mean.shape[-1] > 1 + is_fixed
 
 
-def _run_usual(system: System, names: Names, route: Route, same_gaps: bool | Array) -> Outputs:
+def _with_sizes(system: System) -> System:
+    sensor = system.rows.stages[1]
+    sizes = abs(lax.stop_gradient(sensor.matrix)).max(1, keepdims=True)
+    return system._replace(rows=system.rows._replace(observation=sensor._replace(sizes=sizes)))
+
+
+def _run_augmented(
+    system: System, names: Names, route: Route, usual: tuple[Array, Outputs] | None = None
+) -> Outputs:
+    """`usual` says which series are alike, and has the outputs of the others."""
+    plan = _plan(system, route)
+    plan = plan._replace(schedule=plan.schedule._replace(constant=False), augmented=True)
+    stepwise = tuple(x for x in names if x not in (*TOTALS, *SMOOTHED) and not is_gradient(x))
+    if system.start.unknowns is not None or (stepwise and {*names} <= {*stepwise, *TOTALS}):
+        return run_separately(system, plan, names)
+    gated = ("rejected",) * (system.rule is not None and "rejected" not in names)
+    filtered = run_separately(system, plan, stepwise + gated) if stepwise or gated else {}
+    if system.rule is not None:
+        y = jnp.where(filtered["rejected"][..., None] > 0, jnp.nan, system.rows.y)
+        system = system._replace(rows=system.rows._replace(y=y), rule=None)
+    others = tuple(name for name in names if name not in stepwise)
+
+    def run(directions: System, names: Names) -> Outputs:
+        plan = _plan(directions, Route(directions.rows.y.shape[1], route.dense))
+        shares = not suits_a_kernel(directions) or (directions.sizes[0] > 8 and not route.dense)
+        return (run_shared if shares else run_separately)(directions, plan, names)
+
+    def regress(index: Array) -> Outputs:
+        return run_regression(jax.tree.map(lambda x: x[None], pick(system, index)), others, run)
+
+    def if_alike(index: Array) -> Outputs:
+        if usual is None:
+            return regress(index)
+        kept = {name: usual[1][name][index][None] for name in others}
+        return lax.cond(usual[0][index], regress, lambda _: kept, index)
+
+    found = lax.map(if_alike, jnp.arange(count_series(system)))
+    return {name: filtered[name] if name in stepwise else found[name][:, 0] for name in names}
+
+
+def _run_usual(system: System, names: Names, route: Route) -> Outputs:
     plan = _plan(system, route)
     if route.parallel and not route.dense and system.rows.y.shape[1] >= FEWEST_STEPS:
 
@@ -79,9 +124,11 @@ def _run_usual(system: System, names: Names, route: Route, same_gaps: bool | Arr
 
         return last_steps(run_in_parallel(system, names, run_blocks), plan)
     shared, separately = (partial(run, system, plan, names) for run in (run_shared, run_separately))
-    if same_gaps is False or not repays_sharing(system):
+    if not (_shares_covariances(system) and repays_sharing(system)):
         return separately()
-    return shared() if same_gaps is True else lax.cond(same_gaps, shared, separately)
+    if len(system.rows.y) == 1:
+        return shared()
+    return lax.cond(_have_same_gaps(system.rows.y), shared, separately)
 
 
 def _plan(system: System, route: Route) -> Plan:
@@ -95,12 +142,6 @@ def _plan(system: System, route: Route) -> Plan:
 def _shares_covariances(system: System) -> bool:
     start = system.start._replace(mean=None, excess=None)  # type: ignore[arg-type]
     return system.rule is None and count_series((system.rows.for_covariances(), start)) == 1
-
-
-def _normalised_innovations(system: System) -> Float[Array, "series steps sensors"]:
-    """Of series with the same covariances, by the route that compiles soonest."""
-    run = run_separately if suits_a_kernel(system) else run_shared
-    return run(system, Plan(Schedule(), False, None), ("normalised",))["normalised"]
 
 
 def _have_same_gaps(ys: Float[Array, "series steps sensors"]) -> Bool[Array, ""]:

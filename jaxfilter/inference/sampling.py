@@ -111,7 +111,7 @@ def _sample_posterior(
 
 
 def _with_draws(system: System, key: PRNGKeyArray) -> System:
-    """Add a standard normal number for each source of each step, and for one state."""
+    """Add a standard normal number for each source of each step, for one state, and for diffuse ones."""
     rows, states = system.rows, system.start.mean.shape[-1]
     series, steps = rows.y.shape[:2]
     noises = _noises(rows.transition) + _noises(rows.observation)
@@ -121,6 +121,9 @@ def _with_draws(system: System, key: PRNGKeyArray) -> System:
     step_key, state_key = jax.random.split(key)
     draws = jax.random.normal(step_key, (series, steps, states + noises), rows.y.dtype)
     state_draws = jax.random.normal(state_key, (series, states), rows.y.dtype)
+    if system.start.is_diffuse:
+        more = jax.random.normal(jax.random.fold_in(state_key, 1), (series, states), rows.y.dtype)
+        state_draws = jnp.concatenate([state_draws, more], 1)
     return system._replace(rows=rows._replace(draws=draws), last_draws=state_draws)
 
 

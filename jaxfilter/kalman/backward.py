@@ -54,7 +54,7 @@ def run_smoother(system: System, plan: Plan, names: Collection[str]) -> dict[str
         costate, mean = (jnp.zeros(size, dtype) for size in predicted.basis.shape[:2])
         sources = predicted.with_basis(identity(len(mean), dtype))
         if system.last_draws is not None:
-            mean += draw(sources, system.last_draws)
+            mean += draw(sources, system.last_draws[: len(mean)])
         state = _State(sources, None)
         if plan.dense:
             state = _State(compact(sources), adjoint.no_information(predicted, looks_back=True))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxfilter.core.arrays import dotted
-from jaxfilter.core.matrices import Matrix, Scalar, Vector, diagonal
+from jaxfilter.core.matrices import Flag, Matrix, Scalar, Vector, diagonal
 from jaxfilter.core.rounding import compensated_add
 from jaxfilter.factors import augmented
 from jaxfilter.factors.augmented import Unknowns
@@ -72,7 +72,7 @@ class Totals(NamedTuple):
     Attributes:
         log_likelihood: As a compensated sum.
         impossible: 1 once a value has contradicted a prediction of zero variance.
-        coarseness: The largest so far.
+        coarseness: The largest so far. It is infinite once an update was not firm.
         stalled: 1 once an integration has run out of steps.
     """
 
@@ -121,15 +121,11 @@ def run_forward(
         return loops.run(
             _in_halves(plan.dense, frozenset(names), unread), *beginning, rows, plan.schedule
         )
-    sizes = abs(rows.stages[1].matrix).max(0) if plan.augmented else None
-    recursion = _whole(plan, names, unread, sizes)
-    found = loops.run(recursion, beginning, None, rows, plan.schedule)
+    found = loops.run(_whole(plan, names, unread), beginning, None, rows, plan.schedule)
     return found._replace(state=found.state[0], carry=found.state[1])
 
 
-def _whole(
-    plan: Plan, names: Collection[str], unread: tuple[str, ...] | None, sizes: Matrix | None
-) -> Recursion:
+def _whole(plan: Plan, names: Collection[str], unread: tuple[str, ...] | None) -> Recursion:
     rule, dense, is_taped = plan.rule or read_rule(None), plan.dense, unread is not None
 
     def take(before: tuple[Factor, Means], row: Rows, _: None) -> tuple[tuple, dict, PyTree]:
@@ -141,7 +137,6 @@ def _whole(
             y,
             dense,
             motion=None if plan.augmented else motion,  # which compiles sooner
-            sizes=sizes,
             looks_back=is_taped,
         )
         state, mean, observation, update, found, householder = updated
@@ -156,7 +151,8 @@ def _whole(
             record = _keep(Record(update.gain, predicted.lookback, matrices, around), unread)
         outputs = _covariance_outputs(update, state.factor, state.unknowns, names)
         outputs |= _mean_outputs(mean, found, state, names)
-        sums = _tally(sums, update.gain, found, y, names, predicted.transition.stalled)
+        firm = None if plan.augmented else step.is_firm(sensor, row.observed, update)
+        sums = _tally(sums, update.gain, found, y, names, firm, predicted.transition.stalled)
         following = predicted.state
         return (following.factor, Means(_without_factor(following), sums)), outputs, record
 
@@ -175,16 +171,17 @@ def _in_halves(dense: bool, names: Collection[str], unread: tuple[str, ...] | No
         following, lookback = advance(update.filtered, transition, dense, householder, update)
         assert lookback is not None
         outputs = _covariance_outputs(update, update.filtered, None, names)
-        return following, (update.gain, outputs), _keep(Record(update.gain, lookback), unread)
+        gains = update.gain, step.is_firm(observation, row.observed, update), outputs
+        return following, gains, _keep(Record(update.gain, lookback), unread)
 
     def mean_step(means: Means, gains: tuple, row: Rows) -> tuple[Means, dict[str, Array]]:
-        (gain, outputs), (transition, observation), (state, sums) = gains, row.stages, means
+        (gain, firm, outputs), (transition, observation), (state, sums) = gains, row.stages, means
         found = correct(state.mean, gain, observation.at(state.mean), row.y, excess=state.excess)
         filtered = state._replace(mean=found.mean, excess=found.excess)
         outputs = outputs | _mean_outputs(state.mean, found, filtered, names)
         mean, excess = move(transition, found.mean, found.excess)
         state = state._replace(mean=mean, excess=excess)
-        return Means(state, _tally(sums, gain, found, row.y, names)), outputs
+        return Means(state, _tally(sums, gain, found, row.y, names, firm)), outputs
 
     return Recursion(covariance_step, mean_step, is_close, lambda row: row.observed)
 
@@ -228,6 +225,7 @@ def _tally(
     found: Correction,
     y: Vector,
     names: Collection[str],
+    firm: Flag | None,
     stalled: Scalar | None = None,
 ) -> Totals:
     if "log_likelihood" in names:
@@ -236,7 +234,8 @@ def _tally(
             impossible=jnp.maximum(sums.impossible, found.impossible),
         )
     if "coarseness" in names:
-        sums = sums._replace(coarseness=jnp.maximum(sums.coarseness, coarseness(gain, y)))
+        now = coarseness(gain, y) if firm is None else jnp.where(firm, coarseness(gain, y), jnp.inf)
+        sums = sums._replace(coarseness=jnp.fmax(sums.coarseness, now))
     return sums if stalled is None else sums._replace(stalled=jnp.maximum(sums.stalled, stalled))
 
 

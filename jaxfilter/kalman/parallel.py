@@ -5,8 +5,6 @@ that follows it. The blocks are then separate series, which the usual passes run
 """
 
 import math
-from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +14,11 @@ from jaxfilter.core.batching import for_each, fused_if_small
 from jaxfilter.factors.covariance import Noise
 from jaxfilter.kalman import spans
 from jaxfilter.kalman.backward import SMOOTHED
+from jaxfilter.kalman.passes import Run
 from jaxfilter.kalman.round_trip import pad_rows
 from jaxfilter.kalman.score import is_gradient
 from jaxfilter.kalman.system import Rows, Stage, Start, System
 from jaxfilter.kernel.routines import Names, Outputs, count_series
-
-Run: TypeAlias = Callable[[System, Names], Outputs]
 
 FEWEST_STEPS = 4
 # Longer than the scan has levels, so that the scan's extra work does not show.

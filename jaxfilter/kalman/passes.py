@@ -1,6 +1,7 @@
 """Run the passes that a set of outputs needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jaxfilter.kalman.forward import begin, run_forward, totals
 from jaxfilter.kalman.score import is_gradient, run_score
 from jaxfilter.kalman.system import Plan, System
 from jaxfilter.kernel.routines import Names, Outputs
+
+Run: TypeAlias = Callable[[System, Names], Outputs]
 
 TOTALS = ("log_likelihood", "coarseness", "stalled")
 

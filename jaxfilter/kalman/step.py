@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfilter.core.matrices import Flag, Matrix, Scalar, Vector
+from jaxfilter.core import xla
+from jaxfilter.core.matrices import Flag, Mask, Matrix, Scalar, Vector
 from jaxfilter.core.repetition import anywhere
 from jaxfilter.factors import augmented
 from jaxfilter.factors.augmented import Unknowns
@@ -109,14 +110,12 @@ def update(
     dense: bool,
     *,
     motion: Stage | Curve | None = None,
-    sizes: Matrix | None = None,
     looks_back: bool = False,
 ) -> Updated:
     """Condition a state, whose factor is a triangle, on `y`.
 
     Args:
         motion: The transition that follows. If it is known, care is taken only where needed.
-        sizes: The largest that the entries of the sensor's matrix become, if that is known.
         looks_back: Whether a backward pass follows.
     """
     (mean, factor, excess, _), log_integral = solved(state)
@@ -135,8 +134,7 @@ def update(
     if state.unknowns is None:
         return updated
     assert isinstance(sensor, Stage)
-    sizes = abs(sensor.matrix) if sizes is None else sizes
-    return _with_unknowns(updated, state, log_integral, sensor, sizes, y, dense)
+    return _with_unknowns(updated, state, log_integral, sensor, y, dense)
 
 
 def predict(
@@ -167,6 +165,16 @@ def predict(
     return Predicted(State(mean, factor, excess, unknowns), transition, around, lookback)
 
 
+def is_firm(sensor: Stage | Curve, observed: Mask, found: Update) -> Flag | None:
+    """Whether an update with no unknowns is the one that it would be with them, if it is asked."""
+    if not isinstance(sensor, Stage) or (sizes := sensor.sizes) is None:
+        return None
+    directions = lax.stop_gradient(diffuse_directions(found.predicted))
+    seen = jnp.where(observed[:, None], sensor.matrix, 0)
+    firm = partial(augmented.is_firm_update, directions, seen, sizes, found.gain)
+    return xla.shortcut(directions.any(), firm, lambda: jnp.array(True))
+
+
 def solved(state: State) -> tuple[State, Scalar | None]:
     """The state with no unknowns, and the log of the integral over them."""
     if state.unknowns is None:
@@ -182,7 +190,6 @@ def _with_unknowns(
     state: State,
     log_integral: Scalar | None,
     sensor: Stage,
-    sizes: Matrix,
     y: Vector,
     dense: bool,
 ) -> Updated:
@@ -191,6 +198,7 @@ def _with_unknowns(
     assert unknowns is not None
     directions = unknowns.directions + diffuse_directions(state.factor)
     seen = jnp.where(observed[:, None], sensor.matrix, 0)
+    sizes = abs(sensor.matrix) if sensor.sizes is None else sensor.sizes
     is_usual = ~unknowns.are_pending
     is_usual &= augmented.is_firm_update(directions, seen, sizes, usual.covariances.gain)
     after, nothing = usual.state, jax.tree.map(jnp.zeros_like, unknowns)

@@ -65,13 +65,16 @@ class Local(NamedTuple):
 class Stage(NamedTuple):
     """A linear map with noise. Its control inputs are folded into the offset.
 
-    A transition's `forgetting` divides the covariance of the state before it moves.
+    A transition's `forgetting` divides the covariance of the state before it moves. An
+    observation has `sizes`, the largest that the entries of its matrix become, if the filter is to
+    watch for diffuse states that are alike.
     """
 
     matrix: Float[Array, "..."]
     offset: Float[Array, "..."] | None
     noise: Noise
     forgetting: Float[Array, "..."] | None = None
+    sizes: Float[Array, "..."] | None = None
 
     @property
     def angles(self) -> Angles:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxfilter import kernel
 from jaxfilter.core.batching import pick
 from jaxfilter.inference.series import (
     last_steps,
@@ -79,6 +80,7 @@ def _with_sizes(system: System) -> System:
     return system._replace(rows=system.rows._replace(observation=sensor._replace(sizes=sizes)))
 
 
+@kernel.rarely
 def _run_augmented(
     system: System, names: Names, route: Route, usual: tuple[Array, Outputs] | None = None
 ) -> Outputs:
@@ -128,7 +130,7 @@ def _run_usual(system: System, names: Names, route: Route) -> Outputs:
         return separately()
     if len(system.rows.y) == 1:
         return shared()
-    return lax.cond(_have_same_gaps(system.rows.y), shared, separately)
+    return lax.cond(_have_same_gaps(system.rows.y), shared, kernel.rarely(separately))
 
 
 def _plan(system: System, route: Route) -> Plan:

@@ -89,7 +89,9 @@ def _with_directions(system: System, scales: Vector, mean: Vector, directions: M
 
     def last(array: Any, others: Any = 0) -> Any:
         is_last = jnp.arange(count) == count - 1
-        return jax.tree.map(lambda x: jnp.where(is_last.reshape(-1, *[1] * x.ndim), x, others), array)
+        return jax.tree.map(
+            lambda x: jnp.where(is_last.reshape(-1, *[1] * x.ndim), x, others), array
+        )
 
     def shared(tree: Any) -> Any:
         return jax.tree.map(lambda x: x[None], tree)

@@ -1,5 +1,6 @@
 """The transformation itself."""
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ from jaxfilter.kernel.devices import varying_alike
 from jaxfilter.kernel.graph import UnsupportedError
 from jaxfilter.kernel.streams import STEPS
 from jaxfilter.kernel.tasks import Task, Type, chosen, inverse, merged, sized
+
+_is_rare = contextvars.ContextVar("is_rare", default=False)
 
 
 def fuse(
@@ -57,10 +60,24 @@ def fuse(
         except UnsupportedError as error:
             routes.announce(name, str(error))
             return function(*arguments)
-        task = dataclasses.replace(task, has_derivatives=derivatives)
+        task = dataclasses.replace(task, has_derivatives=derivatives, is_rare=_is_rare.get())
         return results.unflatten(primitive.call(task, arrays, [()] * len(arrays)))
 
     return fused
+
+
+def rarely(branch: Callable) -> Callable:
+    """For a branch that most programs never take. On a CPU, its kernels compile when it is."""
+
+    @functools.wraps(branch)
+    def marked(*arguments: Any) -> Any:
+        token = _is_rare.set(True)
+        try:
+            return branch(*arguments)
+        finally:
+            _is_rare.reset(token)
+
+    return marked
 
 
 def _types(name: str, arrays: list[Array], has_steps: Sequence[bool]) -> tuple[Type, ...]:

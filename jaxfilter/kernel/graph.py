@@ -204,9 +204,15 @@ class Graph:
         self.steps = Node("steps", (), INDEX, None, self.root, varies=False)
 
     def constant(self, value: Any, dtype: np.dtype) -> Node:
-        value = dtype.type(value)
-        if (node := self.known.get(key := (dtype, value.tobytes()))) is None:
-            node = self.known[key] = Node("constant", (), dtype, value, self.root, varies=False)
+        if (is_plain := type(value) is int) and (
+            node := self.known.get((dtype, value))
+        ) is not None:
+            return node
+        typed = dtype.type(value)
+        if (node := self.known.get(key := (dtype, typed.tobytes()))) is None:
+            node = self.known[key] = Node("constant", (), dtype, typed, self.root, varies=False)
+        if is_plain:
+            self.known[dtype, value] = node
         return node
 
     def find(self, key: Hashable) -> Node | None:

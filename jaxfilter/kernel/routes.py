@@ -105,7 +105,9 @@ def _compiled_in(
     try:
         jaxpr, buffers = program.traced(task, mapped, levels)
         with np.errstate(all="ignore"):  # constants fold as the processor would compute them
-            return (cpu if platform == "cpu" else gpu).compile_kernel(jaxpr, buffers, levels)
+            if platform == "cpu":
+                return cpu.compile_kernel(jaxpr, buffers, levels, task.is_rare)
+            return gpu.compile_kernel(jaxpr, buffers, levels)
     except UnsupportedError as error:
         return str(error)
     except Exception as error:  # XLA will raise it again, if the fault is the function's own

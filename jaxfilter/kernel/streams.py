@@ -33,7 +33,7 @@ Value: TypeAlias = np.ndarray | Stream
 
 
 def is_long(length: Any) -> bool:
-    return jax.export.is_symbolic_dim(length)
+    return type(length) is not int and jax.export.is_symbolic_dim(length)
 
 
 def step_axis(shape: Sequence) -> int | None:

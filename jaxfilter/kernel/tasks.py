@@ -44,6 +44,7 @@ class Task:
     rule: Callable
     sources: tuple
     has_derivatives: bool = True
+    is_rare: bool = False
 
     def __call__(self, *arrays: Array) -> list[Array]:
         return list(self.rule(*self.sources, arrays))
@@ -91,7 +92,7 @@ def keeping(task: Task, used: Sequence[bool]) -> Task:
 def tangent(task: Task, moving: Mask) -> Task:
     """From the inputs, and the tangents of those that move, to the outputs' tangents."""
     inputs = *task.inputs, *(Type(*x[:2]) for x in chosen(task.inputs, moving))
-    return Task(f"jvp({task})", inputs, task.outputs, _tangent, (task, moving))
+    return Task(f"jvp({task})", inputs, task.outputs, _tangent, (task, moving), True, task.is_rare)
 
 
 def transposed(task: Task, linear: Mask, given: Mask) -> Task:
@@ -99,7 +100,8 @@ def transposed(task: Task, linear: Mask, given: Mask) -> Task:
     task = keeping(task, given)
     inputs = *chosen(task.inputs, inverse(linear)), *task.outputs
     outputs = tuple(Type(*x[:2]) for x in chosen(task.inputs, linear))
-    return Task(f"transpose({task})", inputs, outputs, _transposed, (task, linear))
+    name = f"transpose({task})"
+    return Task(name, inputs, outputs, _transposed, (task, linear), True, task.is_rare)
 
 
 def _kept(task: Task, used: Mask, arrays: Sequence[Array]) -> tuple:

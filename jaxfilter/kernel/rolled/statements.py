@@ -190,15 +190,19 @@ class Statement(Graph):
 
     def _address(self, block: Block, place: list[Node], overhangs: bool = False) -> tuple:
         """The entry within a step, and any step."""
-        entry, step = self.steps.like(0), ()
+        entry, fixed, step = self.steps.like(0), 0, ()
         for axis, (at, length) in enumerate(zip(place, block.shape, strict=True)):
+            if is_long(length):
+                step = (clip(at, at.like(0), evaluated(length - 1, self.steps)),)  # type: ignore[assignment]
+                continue
             least = -self.lanes if overhangs and axis == row_axis(block.shape) else 0
-            at = clip(at, at.like(least), at.like(evaluated(length - 1, self.steps)))
-            if axis == step_axis(block.shape):
-                step = (at,)  # type: ignore[assignment]
-            else:
-                entry += at * block.strides[axis + 1]
-        return entry, *step
+            if at.op == "constant":
+                fixed += min(max(int(at.detail), least), length - 1) * block.strides[axis + 1]
+                continue
+            if (bounds := self.bounds(at))[0] < least or bounds[1] >= length:
+                at = clip(at, at.like(least), at.like(length - 1))
+            entry += at * block.strides[axis + 1]
+        return entry + fixed, *step
 
     def _count(self, coordinate: Node) -> int:
         """How many lanes are inside the row."""

@@ -110,3 +110,48 @@ def test_many_sensors_of_slow_waves_in_large_units():
     found = jf.forecast(model, np.outer(1e12 * y[:-1], np.ones(24)), 1)
     alone = jf.forecast(waves(periods), y[:-1], 1)
     close(found.mean[:, :1] / 1e12, alone.mean, 1e-6)
+
+
+def wave(x):
+    """A level and a slow wave that drift, from their angle and the two variances."""
+    cos, sin = jax.numpy.cos(x[0] / 1000), jax.numpy.sin(x[0] / 1000)
+    turn = jax.numpy.array([[1, 0, 0], [0, cos, sin], [0, -sin, cos]])
+    return jf.StateSpaceModel(jf.Diffuse(3), jf.Linear(turn, x[1]), jf.Linear([[1, 1, 0]], x[2]))
+
+
+def test_derivatives_of_the_smoother_and_the_likelihood():
+    point, y = np.array([3, 0.01, 0.8]), two_series()[1]
+
+    def outputs(x):
+        out = jf.smooth(wave(x), y)
+        return jax.numpy.array([out.mean[9, 0], out.std[9, 1], out.log_likelihood])
+
+    values, steps = jax.jit(outputs), 1e-4 * np.diag(point)
+    expected = [(values(point + h) - values(point - h)) / (2 * h.sum()) for h in steps]
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(outputs))(point).T, expected, rtol=1e-5)
+
+
+def test_draws_and_covariances_are_those_of_generalised_least_squares():
+    model, y = wave([3, 0.01, 0.8]), two_series()[0, :40]
+    F, (H,), steps = np.asarray(model.transition.matrix), model.observation.matrix, len(y)
+    # Each row is a whitened equation in all the states.
+    motion = (np.eye(3 * steps, k=3) - np.kron(np.eye(steps), F))[:-3] / 0.1
+    rows = np.vstack([motion, np.kron(np.eye(steps), H) / 0.8**0.5])
+    root = np.linalg.pinv(rows).reshape(steps, 3, -1)
+    mean, found = root[..., -steps:] @ y / 0.8**0.5, jf.smooth(model, y)
+    close(found.mean, mean, 1e-6)
+    close(found.cov, root @ root.mT, 1e-6)
+    close(found.lag_one_cov, root[1:] @ root[:-1].mT, 1e-6)
+
+    keys = jax.random.split(jax.random.key(0), 400)
+    draws = jax.vmap(lambda key: jf.sample_posterior(model, y, key))(keys)
+    whitened = (draws - mean).reshape(len(keys), -1) @ np.linalg.qr(rows, mode="r").T
+    assert abs(whitened.mean(0)).max() < 0.2 and abs(whitened.std(0) - 1).max() < 0.15
+
+
+def test_the_gate_drops_an_outlier_from_the_regression():
+    model, y = wave([3, 0.01, 0.8]), two_series()[0, :40]
+    outlying, missing = (np.where(DAYS[:40] == 30, x, y) for x in (99, np.nan))
+    found, expected = jf.smooth(model, outlying, gate=0.99999), jf.smooth(model, missing)
+    close(found.mean, expected.mean, 1e-8)
+    close(found.log_likelihood, expected.log_likelihood, 1e-8)

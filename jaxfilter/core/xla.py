@@ -1,15 +1,10 @@
 """Everything that depends on how XLA compiles.
 
-On the CPU, XLA runs each fusion as a kernel of its own, at a cost well above the arithmetic of a
-small step. A loop that `kernel.fuse` cannot hold is fast only as a single kernel of XLA's, which
-takes a body with no library call and no array large enough to be split between threads.
 Nothing here changes what is computed. The limits were measured with `benchmarks/`.
 """
 
 import math
-import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -21,7 +16,7 @@ from jax import lax
 from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from jaxfilter.core.repetition import anywhere
 
@@ -37,9 +32,6 @@ _WIDE_LANES = 32
 # A larger buffer comes fresh from the operating system on each call, page by page.
 _MOST_STORED_ENTRIES = 3 << 20
 _MOST_FITS_ON_A_GPU = 4096  # to bound the memory; not measured
-_WIDEST_CARRY = 4095
-_MOST_BLOCK_ENTRIES = 8192
-_SHORTEST_BLOCK = 16
 _ENTRIES_IN_CACHE = 24_576
 _ENTRIES_PER_PRODUCT = 384_000
 _WIDEST_SPLIT_PRODUCT = 512
@@ -56,56 +48,13 @@ def shortcut(needed: Array, general: Callable[[], Result], quick: Callable[[], R
     return lax.cond(anywhere(needed), general, quick) if on_cpu() else general()
 
 
-def _one_kernel(loop: Callable[..., Result], *arguments: PyTree) -> Result:
-    """Run `loop(*arguments)`, which closes over no traced value, as one kernel."""
-    if not _RECENT:
-        # Earlier versions abort the process if a kernel has an argument that it never uses.
-        # So all go on to an inner call, and none may look like a constant to substitute.
-        loop, arguments = _opaque(loop), _opaque_identity(arguments)
-    return xla_metadata_call(loop, xla_cpu_small_call="true", inlineable="false")(*arguments)
-
-
-def scan(step: Callable, constants: PyTree, carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
-    """`lax.scan` of `step(constants, carry, row)`, with a kernel for each block of rows.
-
-    A recent JAX runs a loop over large arrays many times slower, so the blocks are small; their
-    length divides the number of rows. There is only a reverse derivative, which recomputes each
-    block: JAX's own transpose of a kernel has unused arguments, on which earlier versions abort.
-    """
-
-    def loop(constants: PyTree, carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
-        return lax.scan(partial(step, constants), carry, rows)
-
-    def pull_back(arguments: tuple, cotangents: PyTree) -> tuple:
-        return jax.vjp(loop, *arguments)[1](cotangents)
-
-    steps, width = len(jax.tree.leaves(rows)[0]), max(x.size for x in jax.tree.leaves(carry))
-    run = _one_kernel if width <= _WIDEST_CARRY else operator.call
-    block = jax.custom_vjp(lambda *arguments: run(loop, *arguments))
-    block.defvjp(lambda *x: (block(*x), x), lambda *x: run(pull_back, *x))
-    most = max(_MOST_BLOCK_ENTRIES // max(width, 1), _SHORTEST_BLOCK)
-    length = max(x for x in range(1, min(most, steps) + 1) if steps % x == 0)
-    if length == steps:
-        return block(constants, carry, rows)
-    blocks = jax.tree.map(lambda x: x.reshape(steps // length, length, *x.shape[1:]), rows)
-    carry, outputs = lax.scan(partial(block, constants), carry, blocks)
-    return carry, jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), outputs)
-
-
-def _opaque(function: Callable[..., Result]) -> Callable[..., Result]:
-    return xla_metadata_call(function, inlineable="false")
-
-
-_opaque_identity = _opaque(lambda x: x)
-
-
 def computed_once(arrays: Result) -> Result:
     """Keep XLA from recomputing arrays, or their derivatives, inside each operation on them."""
     return jax.tree.map(lambda array: _barrier.bind(array) if array.size else array, arrays)
 
 
 # Earlier versions drop an optimisation barrier before they fuse.
-_fence = lax.optimization_barrier if _RECENT else _opaque_identity
+_fence = lax.optimization_barrier if _RECENT else xla_metadata_call(lambda x: x, inlineable="false")
 _barrier = Primitive("jaxfilter_barrier")
 _barrier.def_impl(lambda array: array)
 _barrier.def_abstract_eval(lambda aval: aval)

@@ -111,7 +111,7 @@ def _sample_posterior(
 
 
 def _with_draws(system: System, key: PRNGKeyArray) -> System:
-    """Add a standard normal number for each source of each step, and of the first and last state."""
+    """Add a standard normal number for each source of each step, and of the states at the ends."""
     rows, states = system.rows, system.start.mean.shape[-1]
     series, steps = rows.y.shape[:2]
     noises = _noises(rows.transition) + _noises(rows.observation)

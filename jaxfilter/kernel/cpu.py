@@ -68,10 +68,9 @@ def compile_kernel(
         define_handler(_define_group(module, built, inputs, levels, lanes), inputs, len(buffers))
         return str(module)
 
-    effort = int(not jax.config.read("jax_disable_most_optimizations"))
     if is_rare:
-        return Kernel(machine.register_deferred(text, effort, repr((buffers, sizes))), *sizes)
-    return Kernel(machine.register(text(), effort), *sizes)
+        return Kernel(machine.register_deferred(text, repr((buffers, sizes))), *sizes)
+    return Kernel(machine.register(text()), *sizes)
 
 
 def _repays_unrolling(jaxpr: ClosedJaxpr, is_batch: bool) -> bool:

@@ -20,16 +20,16 @@ _kept: dict[str, Any] = {}  # XLA cannot forget a handler, so its code has to st
 _lock = threading.RLock()
 
 
-def register(text: str, effort: int) -> str:
+def register(text: str) -> str:
     """JAX's persistent cache knows a call by its name, so that follows from the code."""
-    name = f"jaxfilter_{_digest(text)}_{effort}"
+    name = f"jaxfilter_{_digest(text)}"
     with _lock:
         if name not in _kept:
-            _kept[name] = _published(name, _compiled(text, effort))
+            _kept[name] = _published(name, _compiled(text))
     return name
 
 
-def register_deferred(text: Callable[[], str], effort: int, signature: str) -> str:
+def register_deferred(text: Callable[[], str], signature: str) -> str:
     """Likewise, but the text is asked for and compiled by the first call that runs."""
     pending = [text]
 
@@ -37,16 +37,16 @@ def register_deferred(text: Callable[[], str], effort: int, signature: str) -> s
     def generate() -> None:
         with _lock:
             if pending:
-                _kept[f"{name}_code"] = code = _compiled(pending[0](), effort)
+                _kept[f"{name}_code"] = code = _compiled(pending[0]())
                 target = ctypes.c_void_p.from_address(stand_in.get_global_value_address("target"))
                 target.value = code.get_function_address("handler")
                 pending.clear()
 
     define_stand_in(module := ir.Module(), ctypes.cast(generate, ctypes.c_void_p).value or 0)
     with _lock:
-        names = (f"jaxfilter_{_digest(signature)}_{effort}_{i}" for i in itertools.count())
+        names = (f"jaxfilter_{_digest(signature)}_{i}" for i in itertools.count())
         name = next(x for x in names if x not in _kept)
-        stand_in = _published(name, _compiled(str(module), 0))
+        stand_in = _published(name, _compiled(str(module)))
         _kept[name] = stand_in, generate
     _finish_before_exit()
     return name
@@ -69,10 +69,11 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _compiled(text: str, effort: int) -> Any:
-    # The graph is already simplified, so LLVM's optimiser would only add time.
+def _compiled(text: str) -> Any:
+    # The graph is already simplified, so LLVM's optimiser would only add time. At level 0, its
+    # code generator aborts on some shuffles.
     chip = host()
-    machine = llvm.Target.from_default_triple().create_target_machine(*chip, opt=effort, jit=True)
+    machine = llvm.Target.from_default_triple().create_target_machine(*chip, opt=1, jit=True)
     parsed = llvm.parse_assembly(text)
     parsed.verify()
     engine = llvm.create_mcjit_compiler(parsed, machine)

@@ -92,13 +92,12 @@ def _for_platform(
 
 
 def _compiled(task: Task, mapped: tuple[Mask, ...], levels: int, platform: str) -> Callable | str:
-    settings = jax.enable_x64.value, jax.config.read("jax_disable_most_optimizations")
-    return _compiled_in(task, mapped, levels, platform, settings)
+    return _compiled_in(task, mapped, levels, platform, bool(jax.enable_x64.value))
 
 
 @functools.lru_cache(_MOST_CACHED)
 def _compiled_in(
-    task: Task, mapped: tuple[Mask, ...], levels: int, platform: str, settings: tuple
+    task: Task, mapped: tuple[Mask, ...], levels: int, platform: str, x64: bool
 ) -> Callable | str:
     from jaxfilter.kernel import cpu, gpu  # LLVM takes a while to load
 

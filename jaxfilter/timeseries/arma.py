@@ -5,13 +5,15 @@ be formed (Morf, Sidhu and Kailath, 1974). The core's step is cubic in the order
 season of 365 cannot afford. All variances here are for shocks of variance 1.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
-from jaxfilter.core import xla
+from jaxfilter import kernel
 from jaxfilter.timeseries.lags import multiply
 
 # The recursion loses as many digits as the series' variance has beyond the shocks'.
@@ -43,9 +45,13 @@ def innovations(
 ) -> tuple[Float[Array, "steps k"], Float[Array, " steps"]]:
     """Each column's errors of prediction, and their variance."""
     arma = expand(params, period, max(*degrees(params, period), 1))
-    gain, variance = _start(arma)
+    return chandrasekhar(columns, arma.ar, *_start(arma))
+
+
+@partial(kernel.fuse, steps=0)
+def chandrasekhar(columns: Array, ar: Array | None, gain: Array, variance: Array) -> tuple:
     states = jnp.zeros((columns.shape[1], len(gain)), gain.dtype)
-    return xla.scan(_step, arma.ar, (states, gain, gain, variance), columns)[1]
+    return lax.scan(partial(_step, ar), (states, gain, gain, variance), columns)[1]
 
 
 def _step(ar: Array | None, carry: tuple, row: Float[Array, " k"]) -> tuple[tuple, tuple]:
@@ -56,9 +62,9 @@ def _step(ar: Array | None, carry: tuple, row: Float[Array, " k"]) -> tuple[tupl
         return shifted if ar is None else shifted - states[..., :1] * ar[1:]
 
     states, gain, change, variance = carry
-    errors, partial, moved = row - states[:, 0], change[0] / variance, advance(change)
+    errors, share, moved = row - states[:, 0], change[0] / variance, advance(change)
     states = advance(states) + (errors / variance)[:, None] * gain
-    following = gain - partial * moved, moved - partial * gain, variance * (1 - partial**2)
+    following = gain - share * moved, moved - share * gain, variance * (1 - share**2)
     return (states, *following), (errors, variance)
 
 

@@ -13,7 +13,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from jaxfilter.core import xla
+from jaxfilter import kernel
 from jaxfilter.core.arrays import product
 from jaxfilter.inference.data import Data
 from jaxfilter.kalman.methods import read_rule
@@ -118,9 +118,19 @@ def _log_likelihood(period: int, params: dict, data: Data) -> Float[Array, ""]:
 def _predict(
     period: int, params: dict, columns: Array, first_rows: Array, mix: Array, count: Array
 ) -> tuple:
-    """Learn the corrections row by row. Gives each row's error and each gap's estimate."""
+    """Each row's error, and each gap's estimate."""
+    numbers, (errors, variances) = jnp.arange(len(columns)), innovations(params, period, columns)
+    belief = jnp.zeros(len(mix)), jnp.zeros_like(mix)
+    if not len(mix):
+        return (errors[:, 0], variances), belief
+    rows = numbers, numbers >= count, errors, variances
+    (mean, cov), each_row = learn_corrections(rows, first_rows, belief)
+    return each_row, (product(mix, mean), product(product(mix, cov), mix.T))
 
-    def step(first_rows: Array, belief: tuple, row: tuple) -> tuple[tuple, tuple]:
+
+@partial(kernel.fuse, steps=0)
+def learn_corrections(rows: tuple, first_rows: Array, belief: tuple) -> tuple:
+    def step(belief: tuple, row: tuple) -> tuple[tuple, tuple]:
         (mean, cov), (number, is_padding, errors, variance) = belief, row
         slopes, is_new = errors[1:], first_rows == number
         error, pull = errors[0] + (slopes * mean).sum(), (cov * slopes).sum(1)
@@ -131,13 +141,7 @@ def _predict(
         cov += gain[:, None] * (variance * gain - pull) - pull[:, None] * gain
         return (mean - gain * error, cov), (error, variance)
 
-    numbers, (errors, variances) = jnp.arange(len(columns)), innovations(params, period, columns)
-    belief = jnp.zeros(len(mix)), jnp.zeros_like(mix)
-    if not len(mix):
-        return (errors[:, 0], variances), belief
-    rows = numbers, numbers >= count, errors, variances
-    (mean, cov), each_row = xla.scan(step, first_rows, belief, rows)
-    return each_row, (product(mix, mean), product(product(mix, cov), mix.T))
+    return lax.scan(step, belief, rows)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

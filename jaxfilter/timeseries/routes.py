@@ -92,11 +92,7 @@ def draw_from_rest(
 @eqx.filter_vmap(in_axes=(None, 0, 0))
 def _filter(spec: "Specification", params: dict, y: Array) -> tuple[tuple, Array]:
     found = _solve(spec.build(params), y, "expected", "innovation_cov")
-    variance = found["innovation_cov"][:, 0, 0]
-    if spec.vast_variance(params) is not None:
-        earlier = jnp.cumsum(~jnp.isnan(y)) - ~jnp.isnan(y)
-        variance = jnp.where(earlier < spec.diffuse_count, jnp.inf, variance)
-    predicted = _estimates(spec, params, found["expected"][:, 0], variance)
+    predicted = Estimates(found["expected"][:, 0], found["innovation_cov"][:, 0, 0])
     return (found["log_likelihood"], predicted), found["status"]
 
 
@@ -108,7 +104,8 @@ def _smooth(spec: "Specification", params: dict, y: Array, loadings: Array | Non
     def combine(row: Array, noise: Any = 0) -> Estimates:
         weights = row[:, None] * row
         variance = jnp.where(weights == 0, 0, weights * found["smoothed_cov"]).sum((1, 2)) + noise
-        return _estimates(spec, params, (found["smoothed_mean"] * row).sum(1), variance)
+        variance = jnp.where(variance < jnp.inf, variance, jnp.inf)  # infinities of either sign
+        return Estimates((found["smoothed_mean"] * row).sum(1), variance)
 
     if loadings is None:
         return combine(*spec.errors(params)[2:])
@@ -129,9 +126,3 @@ def _draw(spec: "Specification", params: dict, past: Any, steps: int, keys: PRNG
 
 def _solve(model: StateSpaceModel, y: Array, *names: str) -> dict[str, Array]:
     return solve(load(model, Data(y), read_rule(None)), names)
-
-
-def _estimates(spec: "Specification", params: dict, mean: Array, variance: Array) -> Estimates:
-    vast = spec.vast_variance(params)
-    determined = variance < (jnp.inf if vast is None else vast)
-    return Estimates(mean, jnp.where(determined, variance, jnp.inf))

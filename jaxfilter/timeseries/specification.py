@@ -110,10 +110,6 @@ class Specification(eqx.Module):
         labels = Labels(inputs=names if slopes.size == len(names or ()) else None)
         return StateSpaceModel(prior, transition, with_names(sensor, labels, "labels"))
 
-    def vast_variance(self, params: dict) -> Array | None:
-        """What counts as undetermined, if the states may be too alike for an infinite variance."""
-        return None
-
     def without_level(self, y: np.ndarray) -> np.ndarray:
         """Each series less its first value, if that leaves the likelihood as it is."""
         if not np.isclose(self.differencing.sum(), 0):

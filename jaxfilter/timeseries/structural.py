@@ -11,8 +11,6 @@ import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
-from jaxfilter.core.arrays import as_float_array
-from jaxfilter.core.rounding import epsilon
 from jaxfilter.learning.marks import Mark, Positive
 from jaxfilter.models.linear import Linear
 from jaxfilter.models.priors import Diffuse, Stationary
@@ -72,12 +70,6 @@ class Structural(Specification):
             row,
             params["irregular"],
         )
-
-    def vast_variance(self, params: dict) -> Array | None:
-        if not any(getattr(part, "harmonics", None) for part in self.parts):
-            return None
-        total = as_float_array([params[name] for name in self._variances], "params").sum()
-        return total * epsilon(total) ** -0.75
 
     def marks(self) -> dict[str, Mark]:
         marks: dict[str, Mark] = {"irregular": Positive(np.ones(()))}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfilter.kernel.graph import INDEX, Graph, Node, clip, where
-from jaxfilter.kernel.streams import Coordinate, Place, evaluated, is_long, one_step, step_axis
+from jaxfilter.kernel.streams import Coordinate, Place, evaluated, is_long, one_step
 
 _MOST_UNROLLED_VECTORS = 10
 

@@ -38,7 +38,7 @@ from jaxfilter.models.kinematics import (
     range_bearing,
 )
 from jaxfilter.models.linear import Linear
-from jaxfilter.models.nonlinear import Density, Nonlinear
+from jaxfilter.models.nonlinear import Density, Nonlinear, OfState
 from jaxfilter.models.parameters import PerStep
 from jaxfilter.models.priors import Diffuse, DiffuseBelief, Gaussian, Stationary
 from jaxfilter.models.state_space import StateSpaceModel
@@ -106,6 +106,7 @@ __all__ = [
     "Moments",
     "MonteCarlo",
     "Nonlinear",
+    "OfState",
     "Particles",
     "PerStep",
     "Positive",

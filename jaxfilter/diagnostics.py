@@ -19,6 +19,7 @@ from jaxfilter.core.rounding import reciprocal
 from jaxfilter.factors.covariance import factored
 from jaxfilter.factors.operations import condition
 from jaxfilter.inference.results import Filtered, Moments, UpdateInfo
+from jaxfilter.kernel import modes
 from jaxfilter.models.functions import as_angles
 from jaxfilter.models.priors import Gaussian
 
@@ -116,7 +117,7 @@ def _tested(statistic: Array, degrees: Array) -> ChiSquare:
     return ChiSquare(jnp.where(degrees > 0, statistic, jnp.nan), degrees)
 
 
-@partial(jax.jit, static_argnames="angles")
+@partial(modes.jit, static_argnames="angles")
 def _nees(mean: Array, cov: Array, truth: Array, angles: Angles) -> ChiSquare:
     size = mean.shape[-1]
     errors = wrap((truth - mean).reshape(-1, size), angles, axis=1).astype(cov.dtype)
@@ -134,7 +135,7 @@ def distance(error: Vector, cov: Matrix, known: Mask) -> tuple[Scalar, Array]:
     return (decorrelated * gain.precision * decorrelated).sum(), (known & ~gain.certain).sum()
 
 
-@partial(jax.jit, static_argnames="lags")
+@partial(modes.jit, static_argnames="lags")
 def portmanteau(normalised: Float[Array, "*batch steps sensors"], lags: int) -> ChiSquare:
     seen = (~jnp.isnan(normalised)).astype(normalised.dtype)
     values, steps = jnp.where(seen > 0, normalised, 0), normalised.shape[-2]

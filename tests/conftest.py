@@ -16,6 +16,9 @@ if jax.__version_info__ < (0, 11):
     flags += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", flags)
 
+# What passes in JAX's strictest modes passes in its default ones.
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 2)  # for the tests of sharding
 
 

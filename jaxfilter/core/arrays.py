@@ -14,11 +14,13 @@ from jaxtyping import Array, Float
 from jaxfilter.core import xla
 from jaxfilter.core.labels import labels_of, like_first
 from jaxfilter.core.memory import check_room
+from jaxfilter.kernel.modes import unchecked
 
 _MISSING = {"NoneType", "NAType", "NaTType"}  # by name, since pandas is optional
 _PLAIN = {bool, int, float, np.float32, np.float64}
 
 
+@unchecked
 def as_float_array(value: Any, name: str) -> Float[Array, "..."]:
     """A floating-point array from a number, list, NumPy, pandas or JAX object.
 

@@ -1,6 +1,7 @@
 """A user's function in a form that the loops can batch, differentiate and compile."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import equinox as eqx
@@ -10,6 +11,7 @@ from jax.extend.core import Jaxpr
 from jaxtyping import Array, Float
 
 from jaxfilter.core.angles import Angles, wrap
+from jaxfilter.kernel.cotangents import forgiving_throughout
 from jaxfilter.kernel.jaxprs import primitives_in
 
 Mode: TypeAlias = Literal["forward", "reverse"] | None
@@ -37,8 +39,7 @@ class Traced(eqx.Module):
     @property
     def is_small(self) -> bool:
         """Whether a gradient in its constants can be afforded for each series."""
-        avals: list[Any] = [x.aval for x in self.jaxpr.constvars]
-        return sum(x.size for x in avals) <= _MOST_CONSTANTS
+        return _are_few([x.aval for x in self.jaxpr.constvars])
 
     def __call__(self, *vectors: Array | None) -> Array:
         return jax.core.eval_jaxpr(self.jaxpr, self.constants, *jax.tree.leaves(vectors))[0]
@@ -76,6 +77,9 @@ def trace(function: Callable[..., Array], *arguments: Any) -> Traced:
     # GPUs round the factors of a product to ten bits unless asked for full precision.
     with jax.default_matmul_precision("highest"):
         closed = jax.make_jaxpr(function)(*arguments)
+    if _are_few(closed.consts):
+        # An output that is missing, or a particle that is lost, need not have a derivative.
+        closed = jax.make_jaxpr(partial(forgiving_throughout, closed))(*jax.tree.leaves(arguments))
     traced = Traced(tuple(map(jnp.asarray, closed.consts)), closed.jaxpr, None)
 
     def slope(traced: Traced, x: Array, *others: Array | None) -> tuple:
@@ -88,3 +92,7 @@ def trace(function: Callable[..., Array], *arguments: Any) -> Traced:
     # It comes from a custom_vjp, which has no forward mode.
     mode: Mode = "reverse" if "custom_lin" in primitives_in(derivative) else "forward"
     return Traced(traced.constants, traced.jaxpr, mode)
+
+
+def _are_few(constants: Any) -> bool:
+    return sum(x.size for x in constants) <= _MOST_CONSTANTS

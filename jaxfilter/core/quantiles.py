@@ -10,9 +10,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxfilter.core.arrays import chi_square_limit
+from jaxfilter.kernel import modes
 
 
-@partial(jax.jit, static_argnames=("tail", "dtype"))
+@partial(modes.jit, static_argnames=("tail", "dtype"))
 def chi_square_quantile(degrees: Int[Array, "..."], tail: float, dtype: np.dtype) -> Array:
     """The value that is exceeded with the probability `tail`."""
 

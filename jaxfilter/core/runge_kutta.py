@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxfilter.core.matrices import Scalar
 from jaxfilter.core.repetition import repeat
+from jaxfilter.kernel.modes import unchecked
 
 State = Float[Array, "*shape"]
 
@@ -79,6 +80,7 @@ def integrate(equation: Equation, parameters: PyTree, start: State, longest: Sca
 
 
 @integrate.defjvp
+@unchecked
 def _integrate_jvp(
     equation: Equation, primals: tuple, tangents: tuple
 ) -> tuple[Solution, Solution]:

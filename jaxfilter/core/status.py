@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxfilter.core.arrays import is_traced
 from jaxfilter.core.sharding import on_every_host
+from jaxfilter.kernel.cotangents import scaled
 
 Result = TypeVar("Result")
 
@@ -103,7 +104,8 @@ _MESSAGES = {
     ),
     Status.DIVERGED: (
         "The state diverged: it overflowed, or reached a point where a function of the model or "
-        "its derivative is not finite. The results are NaN from there on."
+        "its derivative is not finite, or an OfState no covariance. The results are NaN from there "
+        "on."
     ),
     Status.COLLAPSED: (
         "No particle could have given an observation, so the results are NaN from there on. "
@@ -146,9 +148,9 @@ def first_of(*statuses: Int[Array, "..."]) -> Int[Array, "..."]:
 
 
 def spoil(array: Array, status: Int[Array, "..."]) -> Array:
-    """NaN where there is a fault. As a product, it reaches the derivatives too."""
+    """NaN where there is a fault. It reaches the derivatives of whatever gives it weight."""
     nan = jnp.where(status == 0, 0, jnp.nan).astype(array.dtype)
-    return array * (1 + nan) + nan  # in a kernel, a constant zero times NaN is zero
+    return scaled(array, 1 + nan) + nan
 
 
 def reported(

@@ -83,6 +83,17 @@ def factor_matrix(cov: Float[Array, "n n"]) -> tuple[Noise, Defects]:
     return Noise(symmetric, columns.T, weights), defects
 
 
+def from_flat(entries: Float[Array, " entries"], size: int) -> Noise:
+    """From a number, a diagonal or a whole matrix. The basis is NaN where it is no covariance."""
+    if len(entries) > size:
+        noise, defects = factor_matrix(entries.reshape(size, size))
+        is_sound = jnp.isfinite(entries).all() & ~(defects.asymmetric | defects.indefinite)
+    else:
+        is_sound = (entries >= 0) & jnp.isfinite(entries)
+        noise = factor_diagonal(jnp.broadcast_to(jnp.where(is_sound, entries, 0), size))[0]
+    return noise._replace(basis=jnp.where(is_sound.reshape(-1, 1), noise.basis, jnp.nan))
+
+
 def factored(cov: Matrix) -> Noise:
     """`factor_matrix`, for a covariance that was computed and needs no check."""
     return factor_matrix(cov)[0]

@@ -21,6 +21,7 @@ from jaxfilter.core.repetition import anywhere
 from jaxfilter.core.rounding import drop_noise, reciprocal, root, vanishes
 from jaxfilter.factors.cholesky import eliminate_by_products
 from jaxfilter.factors.factor import Factor, rounding, weigh
+from jaxfilter.kernel.modes import unchecked
 
 Householder: TypeAlias = bool | Flag
 
@@ -91,6 +92,7 @@ def _eliminate_at_once(joint: Factor, count: int, usable: Mask, householder: Arr
 
 
 @_eliminate_at_once.defjvp
+@unchecked
 def _turn_by_turn(count: int, primals: tuple, tangents: tuple) -> tuple[Elimination, Elimination]:
     # A Cholesky factor that failed would spoil the derivative, even where it is not chosen.
     joint, *masks = primals

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, PyTree
 from jaxfilter.core.arrays import product
 from jaxfilter.core.matrices import Matrix, Vector, diagonal, identity
 from jaxfilter.core.rounding import drop_noise, epsilon, root
+from jaxfilter.kernel.modes import unchecked
 
 
 class Factor(NamedTuple):
@@ -146,6 +147,7 @@ def differentiate_densely(function: Callable[..., PyTree], *arguments: PyTree) -
     """`function(*arguments, dense=False)`, with the derivatives of `dense=True`."""
     wrapped = jax.custom_jvp(lambda *arguments: function(*arguments, dense=False))
 
+    @unchecked
     def jvp(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
         leaves, tree = jax.tree.flatten(primals)
         moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if eqx.is_inexact_array(t)}

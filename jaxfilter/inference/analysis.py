@@ -19,6 +19,7 @@ from jaxfilter.inference.outcome import Problem, solve
 from jaxfilter.inference.results import Covariances
 from jaxfilter.kalman.halves import push
 from jaxfilter.kalman.system import Rows
+from jaxfilter.kernel import modes
 from jaxfilter.models.parameters import varies_in_time
 from jaxfilter.models.state_space import StateSpaceModel, uncontrolled
 
@@ -56,14 +57,14 @@ def without_data(model: StateSpaceModel, steps: int) -> Problem:
     return Problem(*assemble(model, blank_data(model, steps, None, None)), ())
 
 
-@partial(jax.jit, static_argnames="steps")
+@partial(modes.jit, static_argnames="steps")
 def _covariance_sequence(model: StateSpaceModel, steps: int) -> Covariances:
     problem = without_data(model, steps)
     outputs = solve(problem, _FIELDS)
     return Covariances(**{name: outputs[name] for name in (*_FIELDS, "status")})
 
 
-@jax.jit
+@modes.jit
 def _steady_state(model: StateSpaceModel) -> Covariances:
     if varies_in_time(model):
         raise ValueError("A model with PerStep arrays has no steady state.")

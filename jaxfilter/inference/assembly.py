@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxfilter import kernel
 from jaxfilter.core.arrays import check_shape
 from jaxfilter.core.status import Status, flag, spoil
-from jaxfilter.inference.data import Clock, Data
+from jaxfilter.inference.data import Clock, Data, Origin
 from jaxfilter.inference.fields import Fields, live_steps
+from jaxfilter.inference.inputs import Inputs, as_rows, blank_row
 from jaxfilter.inference.stages import (
     assemble_stage,
     count_outputs,
@@ -23,7 +24,7 @@ from jaxfilter.inference.stages import (
 from jaxfilter.inference.starts import assemble_start
 from jaxfilter.kalman.system import Curve, Rows, System
 from jaxfilter.models.continuous import Continuous
-from jaxfilter.models.parameters import varies_in_time, without_marks
+from jaxfilter.models.parameters import PerStep, is_per_step, varies_in_time, without_marks
 from jaxfilter.models.priors import Gaussian, Stationary
 from jaxfilter.models.state_space import StateSpaceModel, is_linear
 
@@ -59,26 +60,22 @@ def count_states(model: StateSpaceModel) -> int:
     return model.prior.mean.size
 
 
-def observation_fields(model: StateSpaceModel, inputs: Array | None) -> Fields:
+def observation_fields(model: StateSpaceModel, inputs: Inputs, batch_axes: int = 0) -> Fields:
     """For one step, which is enough to learn the sizes."""
     if inputs is not None:
         check_takes_inputs(model)
-        inputs = jnp.zeros((1, 1, inputs.shape[-1] if inputs.ndim > 1 else 1), inputs.dtype)
-    return Fields(
-        "observation", model.observation, count_states(model), common_type(model), 1, inputs
-    )
+    states, dtype = count_states(model), common_type(model)
+    return Fields("observation", model.observation, states, dtype, 1, blank_row(inputs, batch_axes))
 
 
-def blank_data(
-    model: StateSpaceModel, steps: int, inputs: Array | None, clock: Clock | None
-) -> Data:
+def blank_data(model: StateSpaceModel, steps: int, inputs: Inputs, clock: Clock | None) -> Data:
     """Zeros for observations, where there are none."""
     sensors = count_outputs(observation_fields(model, inputs))
     return Data(jnp.zeros((steps, sensors), common_type(model)), inputs, clock)
 
 
 def as_observation_rows(model: StateSpaceModel, data: Data) -> Float[Array, "*batch steps sensors"]:
-    ys, fields = data.ys, observation_fields(model, data.inputs)
+    ys, fields = data.ys, observation_fields(model, data.inputs, max(data.ys.ndim - 2, 0))
     sensors = count_outputs(fields)
     if ys.size == 0:
         raise ValueError(f"ys has no rows: its shape is {ys.shape}.")
@@ -103,7 +100,10 @@ def assemble(
     if future:
         ys = jnp.pad(ys, [(0, 0), (0, future), (0, 0)], constant_values=jnp.nan)
     steps = past + future
-    inputs = _as_input_rows(model, data.inputs, tuple(batch), steps)
+    model, inputs = _with_series_axis(model, tuple(batch), data.origin), data.inputs
+    if inputs is not None:
+        check_takes_inputs(model)
+        inputs = as_rows(inputs, tuple(batch), steps)
     clock = _as_clock_rows(model, data.clock, tuple(batch), steps)
     parts = _fused_parts(model, sensors, steps) if inputs is None and clock is None else None
     start, *stages, status = parts or _parts(model, sensors, ys.dtype, steps, inputs, clock)
@@ -123,7 +123,7 @@ def _parts(
     sensors: int,
     dtype: jnp.dtype,
     steps: int = 1,
-    inputs: Array | None = None,
+    inputs: PyTree = None,
     clock: Clock | None = None,
 ) -> tuple:
     """The start, the transition, the observation and their faults."""
@@ -147,7 +147,7 @@ def _fused_parts(model: StateSpaceModel, sensors: int, steps: int) -> tuple | No
     start, *stages, status = checks(model, sensors, dtype)
     for i, part in enumerate(stages):
         if isinstance(part, Curve):
-            if not part.function.is_small:  # under vmap, each series would get its own copy
+            if not all(x.is_small for x in part.functions):  # each series would get its own copy
                 return None
             stages[i] = dataclasses.replace(part, live=live_steps(steps, i == 0, dtype))
     return start, *stages, status
@@ -180,16 +180,24 @@ def check_takes_times(model: StateSpaceModel, name: str) -> None:
         )
 
 
-def _as_input_rows(
-    model: StateSpaceModel, inputs: Array | None, batch: tuple[int, ...], steps: int
-) -> Float[Array, "#series steps inputs"] | None:
-    if inputs is None:
-        return None
-    check_takes_inputs(model)
-    options: list[tuple[int | str, ...]] = [(*batch, steps, "inputs")] if batch else []
-    options += [(steps, "inputs"), (steps,)]
-    check_shape("inputs", inputs.shape, *options, reason=", with one row per step")
-    return inputs.reshape(-1, steps, inputs.shape[-1] if inputs.ndim > 1 else 1)
+def _with_series_axis(
+    model: StateSpaceModel, batch: tuple[int, ...], origin: Origin | None
+) -> StateSpaceModel:
+    """Each `PerStep` with batch axes gets one in their place, for the series of the data."""
+
+    def flattened(node: Any) -> Any:
+        if not (is_per_step(node) and node.batch_axes):
+            return node
+        whole, shape = origin.batch if origin else batch, node.value.shape
+        if shape[: node.batch_axes] != whole:
+            raise ValueError(
+                f"A PerStep with batch_axes={node.batch_axes} has shape {shape}, but the series of "
+                f"the call have the axes {whole}."
+            )
+        rows = node.value.reshape(-1, *shape[node.batch_axes :])
+        return PerStep(rows[origin.index.ravel()] if origin else rows, 1)
+
+    return jax.tree.map(flattened, model, is_leaf=is_per_step)
 
 
 def _as_clock_rows(

@@ -15,6 +15,7 @@ from jaxfilter.inference.beliefs import Belief, from_parts, named_like, start_fr
 from jaxfilter.inference.compiling import jit_for_recent_shapes
 from jaxfilter.inference.data import Data, read_data
 from jaxfilter.inference.filtering import Detail, estimate, read_covariances
+from jaxfilter.inference.inputs import along_steps
 from jaxfilter.inference.outcome import Problem, load
 from jaxfilter.inference.results import Filtered
 from jaxfilter.kalman.methods import Method, Rule, read_rule
@@ -92,10 +93,11 @@ def _resume(model: StateSpaceModel, belief: Belief, data: Data, rule: Rule) -> P
     def earlier(x: Array, axis: int) -> Array:
         return jnp.concatenate([jnp.take(x, jnp.zeros(1, int), axis), x], axis)
 
-    model = jax.tree.map(
-        lambda x: PerStep(earlier(x.value, 0)) if is_per_step(x) else x, model, is_leaf=is_per_step
-    )
-    inputs = None if inputs is None else earlier(inputs, max(inputs.ndim - 2, 0))
+    def extended(x: Any) -> Any:
+        return PerStep(earlier(x.value, x.batch_axes), x.batch_axes) if is_per_step(x) else x
+
+    model = jax.tree.map(extended, model, is_leaf=is_per_step)
+    inputs = along_steps(earlier, inputs, len(batch))
     problem = load(
         model, Data(earlier(ys, -2).at[..., 0, :].set(jnp.nan), inputs, data.clock), rule
     )

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from jaxfilter.inference.data import Data
+from jaxfilter.kernel import modes
 
 _MOST_SHAPES = 512
 
@@ -22,7 +21,7 @@ def jit_for_recent_shapes(
     @functools.lru_cache(_MOST_SHAPES)
     def jitted(shape: tuple) -> Callable:
         own = functools.wraps(function)(lambda *x, **options: function(*x, **options))
-        return jax.jit(own, static_argnames=static_argnames)
+        return modes.jit(own, static_argnames=static_argnames)
 
     def call(*arguments: Any, **options: Any) -> Any:
         shape = next(x.ys.shape for x in arguments if isinstance(x, Data))

@@ -4,10 +4,11 @@ import datetime
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxfilter.core.arrays import (
     as_float_array,
@@ -27,8 +28,10 @@ from jaxfilter.core.labels import (
     like_first,
 )
 from jaxfilter.core.rounding import COARSEST_SPACING
+from jaxfilter.inference.inputs import Inputs, read_inputs
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.models.parameters import is_per_step
-from jaxfilter.models.state_space import input_names, sensor_names
+from jaxfilter.models.state_space import sensor_names
 
 
 class Clock(NamedTuple):
@@ -45,12 +48,21 @@ class Clock(NamedTuple):
     coarse: Bool[Array, "*batch"]
 
 
+class Origin(eqx.Module):
+    """Where series stood in the batch that they were picked from, counted along one axis."""
+
+    index: Int[Array, "*picked"]
+    batch: tuple[int, ...] = eqx.field(static=True)
+
+
 class Data(NamedTuple):
     ys: Float[Array, "..."]
-    inputs: Float[Array, "..."] | None = None
+    inputs: Any = None
     clock: Clock | None = None
+    origin: Origin | None = None
 
 
+@unchecked
 def read_data(
     model: Any, ys: Any, inputs: Any, times: Any, *, resumed: bool = False, future: int = 0
 ) -> Data:
@@ -62,29 +74,32 @@ def read_data(
     # Times with the same labels say what the order is, as in a table that was sorted by them.
     if steps is None or not steps.equals(labels_of(times)):
         check_order(ys, "ys")
+    values = read_observations(model, ys)
+    *batch, past = values.shape[:-1] or values.shape or (0,)
+    axes = *batch, past + future
     if steps is None:
-        return Data(read_observations(model, ys), *read_schedule(model, inputs, times))
+        return Data(values, *read_schedule(model, inputs, times, axes))
     for part in jax.tree.leaves(model, is_leaf=is_per_step):
         check_held_steps(part, steps, "A PerStep", "ys")
-    inputs = follow_steps(inputs, steps, "inputs", "ys", after=future)
+    inputs = read_inputs(
+        model, inputs, axes, lambda x: follow_steps(x, steps, "inputs", "ys", after=future)
+    )
     times = follow_steps(times, steps, "times", "ys", before=int(resumed), after=future)
-    return Data(read_observations(model, ys), read_inputs(model, inputs), read_clock(times))
+    return Data(values, inputs, read_clock(times))
 
 
-def read_schedule(model: Any, inputs: Any, times: Any) -> tuple[Array | None, Clock | None]:
+def read_schedule(
+    model: Any, inputs: Any, times: Any, axes: tuple[int, ...]
+) -> tuple[Inputs, Clock | None]:
     """The inputs and the times of steps that have no labels otherwise."""
-    inputs = follow_steps(inputs, labels_of(times), "inputs", "times")
-    return read_inputs(model, inputs), read_clock(times)
+    inputs = read_inputs(
+        model, inputs, axes, lambda x: follow_steps(x, labels_of(times), "inputs", "times")
+    )
+    return inputs, read_clock(times)
 
 
 def read_observations(model: Any, ys: Any) -> Array:
     return as_float_array(follow(ys, sensor_names(model), "ys", "the model", axis=1), "ys")
-
-
-def read_inputs(model: Any, inputs: Any, axis: int = 1) -> Array | None:
-    """`axis` is that of the different inputs."""
-    inputs = follow(inputs, input_names(model), "inputs", "the model's control", axis)
-    return None if inputs is None else as_float_array(inputs, "inputs")
 
 
 def pad(series: Iterable[Any]) -> Float[np.ndarray, "series steps ..."]:

@@ -16,6 +16,7 @@ from jaxfilter.factors.factor import Factor, add, covariance, diffuse_factor, tr
 from jaxfilter.factors.operations import triangularise
 from jaxfilter.kalman.halves import correct, observe
 from jaxfilter.kalman.system import Stage
+from jaxfilter.kernel import modes
 
 
 class Deferred(eqx.Module):
@@ -29,7 +30,7 @@ class Deferred(eqx.Module):
     finite: Float[Array, "*batch steps n n"]
     directions: Float[Array, "*batch steps n n"] | None
 
-    @jax.jit
+    @modes.jit
     def cov(self) -> Float[Array, "*batch steps m m"]:
         size = self.variances.shape[-1]
         check_fits(
@@ -39,7 +40,7 @@ class Deferred(eqx.Module):
         )
         return self._at_each_step(_cov)
 
-    @jax.jit
+    @modes.jit
     def normalise(
         self, innovation: Float[Array, "*batch steps m"]
     ) -> Float[Array, "*batch steps m"]:

@@ -30,7 +30,7 @@ def drawn(noise: Noise | None, key: PRNGKeyArray, count: int) -> Points:
 
 def at_each(function: Callable, part: Stage | Curve, *points: Points) -> Array:
     """`function(part, *one)`. XLA would leave a user's function to scalar code."""
-    fuses = isinstance(part, Curve) and part.function.is_small
+    fuses = isinstance(part, Curve) and all(x.is_small for x in part.functions)
     return jax.vmap(partial(kernel.fuse(function) if fuses else function, part))(*points)
 
 
@@ -42,6 +42,9 @@ def moved(part: Stage | Curve, state: Vector, noise: Vector) -> Vector:
     """The output of a part that is not a drift."""
     if isinstance(part, Curve):
         part, state = part.if_live((part, state))
+    if isinstance(part, Curve) and part.scatter:
+        noise = draw(part.noise_at(state).factor(dense=False), noise)
+        return wrap(image(part, state) + noise, part.angles)
     found = image(part, state) + noise if part.adds_noise else image(part, state, noise)
     return wrap(found, part.angles)
 

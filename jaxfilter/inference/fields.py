@@ -10,14 +10,17 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from jaxfilter.core.arrays import check_shape, product
+from jaxfilter.core.batching import for_each
 from jaxfilter.core.status import Status, flag, spoil
 from jaxfilter.factors.covariance import Noise, factor_diagonal, factor_matrix
 from jaxfilter.inference.data import Clock
+from jaxfilter.inference.inputs import suited_to
 from jaxfilter.models.continuous import Continuous
 from jaxfilter.models.functions import accepts
+from jaxfilter.models.nonlinear import OfState
 from jaxfilter.models.parameters import PerStep
 
 Shape: TypeAlias = tuple[int | str, ...]
@@ -37,6 +40,7 @@ class Fields:
 
     Attributes:
         name: "transition" or "observation".
+        inputs: A table or a pytree, whose arrays have the axes of series and steps.
         shift: Whether row t + 1 of whatever varies becomes row t.
     """
 
@@ -45,7 +49,7 @@ class Fields:
     states: int
     dtype: jnp.dtype
     steps: int = 1
-    inputs: Float[Array, "#series steps inputs"] | None = None
+    inputs: PyTree = None
     clock: Clock | None = None
     shift: bool = False
     status: Int[Array, " #series"] = field(default_factory=lambda: jnp.zeros(1, jnp.int32))
@@ -55,22 +59,26 @@ class Fields:
         value, title = getattr(self.part, name), label(self.name, name)
         reason = f" in a model with {self.states} states"
         if isinstance(value, PerStep):
-            rows = jnp.asarray(value.value)
-            options = [(self.steps, *option) for option in shapes]
-            check_shape(title, rows.shape, *options, reason=f"{reason}, with one row per step")
-            rows = self._advance(rows[None])
+            rows, reason = jnp.asarray(value.value), f"{reason}, with one row per step"
+            series = rows.shape[: value.batch_axes]
+            options = [(*series, self.steps, *option) for option in shapes]
+            check_shape(title, rows.shape, *options, reason=reason)
+            rows = self._advance(rows if series else rows[None])
         else:
             rows = self._call(value, title) if callable(value) else value[None, None]
             check_shape(title, rows.shape[2:], *shapes, reason=reason)
         self._note(Status[f"NONFINITE_{self.name.upper()}"], ~jnp.isfinite(rows))
         return rows
 
-    def read_inputs(self, user: str) -> Rows:
+    def read_inputs(self, user: str) -> PyTree:
         if self.inputs is None:
             raise ValueError(f"{user}, so the call needs inputs.")
-        inputs = self._advance(self.inputs)
-        self._note(Status.NONFINITE_INPUTS, ~jnp.isfinite(inputs))
-        return inputs
+
+        def read(rows: Rows) -> Rows:
+            self._note(Status.NONFINITE_INPUTS, ~jnp.isfinite(rows := self._advance(rows)))
+            return _finite(rows)
+
+        return jax.tree.map(read, self.inputs)
 
     def read_noise(self, size: int | None) -> Noise:
         """The noise of `size` outputs, or of as many as its covariance has."""
@@ -84,6 +92,7 @@ class Fields:
         check_shape(label(self.name, name), cov.shape[2:], (size, size), (size,), ())
         noise, status = factor_rows(self.name, cov, size)
         self.status |= status
+        noise = noise._replace(cov=_finite(noise.cov))
         if driving is None:
             return noise
         cov = product(product(driving, noise.cov), driving.mT)
@@ -104,13 +113,17 @@ class Fields:
         return jnp.where(jnp.isfinite(gaps) & (gaps >= 0), gaps, 0)
 
     def _call(self, function: Callable, title: str) -> Rows:
+        if isinstance(function, OfState):
+            raise ValueError(f"{title} is OfState, which only Nonlinear takes.")
+
         def call(*arguments: Array) -> Array:
             return jnp.asarray(self.part.version.call(function, *arguments), self.dtype)
 
         if not (accepts(function, 1) and (self.inputs is not None or not accepts(function, 0))):
             return call()[None, None]
-        inputs = self.read_inputs(f"{title} is a function of u")[:, : self.steps - self.shift]
-        rows = jax.vmap(jax.vmap(call))(inputs)
+        inputs = suited_to(call, self.read_inputs(f"{title} is a function of u"), self.dtype)
+        inputs = jax.tree.map(lambda x: x[:, : self.steps - self.shift], inputs)
+        rows = for_each(jax.vmap(call), inputs)
         return _extend(rows, self.steps)
 
     def _advance(self, rows: Rows) -> Rows:
@@ -145,6 +158,11 @@ def or_number(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
 def label(part: str, name: str) -> str:
     path = f"{part}.{name}"
     return f"{path} ({_SYMBOLS[path]})" if path in _SYMBOLS else path
+
+
+def _finite(rows: Rows) -> Rows:
+    """The status has the fault. Left in, it would reach the gradient in what series share."""
+    return jnp.where(jnp.isfinite(rows), rows, jnp.zeros_like(rows))
 
 
 def _extend(rows: Rows, steps: int) -> Rows:

@@ -1,5 +1,6 @@
 """Filter, smooth, score and forecast whole series."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
@@ -38,7 +39,8 @@ def filter(
     Args:
         model: Shared by all series. For one model per series, use `jax.vmap`.
         ys: [..., steps, sensors], or [steps] for one sensor. NaN is a missing value.
-        inputs: [..., steps, inputs] or [steps, inputs], for a model that takes them.
+        inputs: [..., steps, inputs] or [steps, inputs], for a model that takes them. Functions
+            also take a pytree of arrays, each [..., steps, *any] or [steps, *any].
         times: [..., steps] or [steps], for a `Continuous` transition. Dates count in seconds.
         method: For a nonlinear model: `Extended()`, which is the default, or `Unscented()`.
         parallel: Whether a linear model runs in parallel in time, which suits long series on a GPU.
@@ -164,8 +166,9 @@ def _deferred_names(problem: Problem) -> list[str]:
 
 def _defer(problem: Problem, outputs: dict[str, Array]) -> Deferred:
     sensor, finite = problem.system.rows.stages[1], outputs["predicted_finite"]
-    kept = (x[0, -finite.shape[-3] :] for x in (sensor.matrix, sensor.noise.cov))
-    matrix, variances = (jnp.broadcast_to(x, (*problem.batch, *x.shape)) for x in kept)
+    kept = (x[:, -finite.shape[-3] :] for x in (sensor.matrix, sensor.noise.cov))
+    each = (jnp.broadcast_to(x, (math.prod(problem.batch), *x.shape[1:])) for x in kept)
+    matrix, variances = (x.reshape(*problem.batch, *x.shape[1:]) for x in each)
     return Deferred(matrix, variances, finite, outputs.get("predicted_directions"))
 
 

@@ -31,8 +31,9 @@ from jaxfilter.inference.assembly import (
     prepare,
 )
 from jaxfilter.inference.beliefs import Belief, as_belief, named_like, start_from
-from jaxfilter.inference.data import Clock, read_inputs
+from jaxfilter.inference.data import Clock
 from jaxfilter.inference.fields import Fields
+from jaxfilter.inference.inputs import Inputs, as_one_row, read_inputs
 from jaxfilter.inference.outcome import explain
 from jaxfilter.inference.results import UpdateInfo
 from jaxfilter.inference.stages import assemble_stage, count_outputs
@@ -40,6 +41,7 @@ from jaxfilter.kalman import step as one_step
 from jaxfilter.kalman.halves import coarseness, finish
 from jaxfilter.kalman.methods import Method, Rule, read_rule
 from jaxfilter.kalman.system import Curve, Stage, Start
+from jaxfilter.kernel import modes
 from jaxfilter.models.parameters import PerStep, is_per_step, without_marks
 from jaxfilter.models.priors import Gaussian, Prior
 from jaxfilter.models.state_space import StateSpaceModel, angles_of, sensor_names
@@ -106,12 +108,12 @@ def update(
     return reported(result, result[1].status)
 
 
-def _read_row(model: StateSpaceModel, inputs: Any, step: Any) -> tuple[Array | None, Any]:
+def _read_row(model: StateSpaceModel, inputs: Any, step: Any) -> tuple[Inputs, Any]:
     if step is not None and not is_traced(step):
         for node in filter(is_per_step, jax.tree.leaves(model, is_leaf=is_per_step)):
-            if not 0 <= step < (rows := len(without_marks(node).value)):
+            if not 0 <= step < (rows := without_marks(node).value.shape[node.batch_axes]):
                 raise ValueError(f"step is {step}, but a PerStep array has {rows} rows.")
-    return read_inputs(model, inputs, axis=0), step
+    return read_inputs(model, inputs, ()), step
 
 
 def _compiled(function: Callable) -> Callable:
@@ -123,10 +125,10 @@ def _compiled(function: Callable) -> Callable:
         fused = kernel.fuse(function, derivatives=False) if is_short else function
         return fused(model, belief, *others)
 
-    return jax.jit(run)
+    return modes.jit(run)
 
 
-@jax.jit
+@modes.jit
 def _initial_belief(model: StateSpaceModel) -> tuple[Belief, Int[Array, ""]]:
     (model,) = prepare(model)
     start, status = start_from(model, model.prior)
@@ -138,7 +140,7 @@ def _initial_belief(model: StateSpaceModel) -> tuple[Belief, Int[Array, ""]]:
 def _predict(
     model: StateSpaceModel,
     belief: Belief | Prior,
-    inputs: Array | None,
+    inputs: Inputs,
     step: Any,
     dt: Array | None,
     rule: Rule,
@@ -168,7 +170,7 @@ def _update(
     model: StateSpaceModel,
     belief: Belief | Prior,
     y: Array,
-    inputs: Array | None,
+    inputs: Inputs,
     step: Any,
     rule: Rule,
 ) -> tuple[Belief, UpdateInfo]:
@@ -213,20 +215,28 @@ def _state(start: Start, part: Stage | Curve | None, dense: bool) -> one_step.St
     return state._replace(factor=triangularise(state.factor, householder=True))
 
 
-def _fields(model: StateSpaceModel, name: str, inputs: Array | None, step: Any) -> Fields:
+def _fields(model: StateSpaceModel, name: str, inputs: Inputs, step: Any) -> Fields:
     """One part of the model at one step."""
 
     def at_step(node: Any) -> Any:
+        if isinstance(node, PerStep) and node.batch_axes:
+            raise ValueError(
+                "A step is for one series, but a PerStep has batch_axes. Use jax.vmap."
+            )
         if isinstance(node, PerStep) and step is None:
             raise ValueError(f"The {name} has a PerStep array, so the call needs step=.")
         return jnp.asarray(node.value)[step] if isinstance(node, PerStep) else node
 
     if inputs is not None:
         check_takes_inputs(model)
-        check_shape("inputs", inputs.shape, ("inputs",), ())
-        inputs = inputs.reshape(1, 1, -1)
     part = jax.tree.map(at_step, getattr(model, name), is_leaf=is_per_step)
-    return Fields(name, part, count_states(model), common_type(model), inputs=inputs)
+    return Fields(
+        name,
+        part,
+        count_states(model),
+        common_type(model),
+        inputs=inputs if inputs is None else as_one_row(inputs),
+    )
 
 
 def _load(

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -18,7 +17,7 @@ from jaxfilter.inference.sweep import sweep
 from jaxfilter.kalman.methods import Rule
 from jaxfilter.kalman.passes import TOTALS
 from jaxfilter.kalman.system import System
-from jaxfilter.models.parameters import PerStep
+from jaxfilter.models.parameters import shape_at_a_step
 from jaxfilter.models.state_space import StateSpaceModel
 
 
@@ -46,7 +45,7 @@ def load(model: StateSpaceModel, data: Data, rule: Rule, future: int = 0) -> Pro
 
 def _has_many_separate_sensors(model: StateSpaceModel, system: System) -> bool:
     sensor: Any = model.observation
-    rank = jax.tree.leaves(sensor.cov)[0].ndim - isinstance(sensor.cov, PerStep)
+    rank = len(shape_at_a_step(sensor.cov))
     return rank < 2 and sensor.driving is None and is_worth_collapsing(*system.sizes)
 
 

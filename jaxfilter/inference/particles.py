@@ -159,10 +159,11 @@ def _run(system: System, key: PRNGKeyArray, count: int, threshold: float) -> Par
 
 def _weigh(cloud: _Cloud, row: Rows) -> tuple[_Cloud, Array]:
     """The cloud given an observation, and what that adds to the log-likelihood."""
-    density = _log_density(row.observation, cloud.states, row.y)
     # A particle that has left the domain of a function is lost, but the others go on.
-    sound = jnp.isfinite(cloud.states).all(1) & ~jnp.isnan(density)
-    log_weights = jnp.where(sound, cloud.log_weights + density, -jnp.inf)
+    sound = jnp.isfinite(cloud.states).all(1)
+    cloud = cloud._replace(states=jnp.where(sound[:, None], cloud.states, 0))
+    density = _log_density(row.observation, cloud.states, row.y)
+    log_weights = jnp.where(sound & ~jnp.isnan(density), cloud.log_weights + density, -jnp.inf)
     largest = lax.stop_gradient(log_weights.max())
     # In two steps, so that the weights sum to 1 however unlikely the observation was.
     rest = jax.nn.logsumexp(log_weights - largest)
@@ -173,11 +174,15 @@ def _log_density(part: Stage | Curve, states: Points, y: Vector) -> Vector:
     def density() -> Vector:
         if part.noise is None:
             return at_each(image, part, states, jnp.tile(y, (len(states), 1)))[:, 0]
-        noise, slope = part.noise, jnp.zeros((len(y), states.shape[1]), y.dtype)
-        gain, _ = condition(noise.factor(dense=True), slope.T, ~jnp.isnan(y))
+        slope, observed = jnp.zeros((len(y), states.shape[1]), y.dtype), ~jnp.isnan(y)
 
         def one(state: Vector, value: Vector) -> Correction:
-            return correct(state, gain, Local(value, slope, noise), y, part.angles)
+            noise = part.noise if isinstance(part, Stage) else part.noise_at(state)
+            gain, _ = condition(noise.factor(dense=True), slope.T, observed)
+            local = Local(jnp.where(jnp.isfinite(value), value, 0), slope, noise)
+            found = correct(state, gain, local, y, part.angles)
+            is_lost = (observed & ~jnp.isfinite(value)).any()
+            return found._replace(log_likelihood=jnp.where(is_lost, jnp.nan, found.log_likelihood))
 
         found = jax.vmap(one)(states, at_each(image, part, states))
         # An exact sensor has no density: a particle could meet it only by rounding.

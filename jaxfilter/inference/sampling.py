@@ -16,6 +16,7 @@ from jaxfilter.inference.assembly import assemble, blank_data, prepare
 from jaxfilter.inference.compiling import jit_for_recent_shapes
 from jaxfilter.inference.data import Clock, Data, read_data, read_schedule
 from jaxfilter.inference.drawing import move, moved
+from jaxfilter.inference.inputs import Inputs
 from jaxfilter.inference.outcome import add_trouble, explain, load, solve
 from jaxfilter.inference.results import Simulation
 from jaxfilter.inference.series import suits_a_kernel
@@ -23,6 +24,7 @@ from jaxfilter.kalman import loops
 from jaxfilter.kalman.methods import Method, Rule, read_rule
 from jaxfilter.kalman.recursion import Schedule, means_only
 from jaxfilter.kalman.system import Curve, Rows, Stage, System
+from jaxfilter.kernel import modes
 from jaxfilter.models.priors import Diffuse
 from jaxfilter.models.state_space import StateSpaceModel
 
@@ -40,7 +42,9 @@ def simulate(
         (100, 1)
     """
     steps = check_count("steps", steps)
-    return reported(*_simulate(model, key, *read_schedule(model, inputs, times), steps=steps))
+    return reported(
+        *_simulate(model, key, *read_schedule(model, inputs, times, (steps,)), steps=steps)
+    )
 
 
 def sample_posterior(
@@ -60,9 +64,9 @@ def sample_posterior(
     return reported(*_sample_posterior(model, data, read_rule(method), key))
 
 
-@partial(jax.jit, static_argnames="steps")
+@partial(modes.jit, static_argnames="steps")
 def _simulate(
-    model: StateSpaceModel, key: PRNGKeyArray, inputs: Array | None, clock: Clock | None, steps: int
+    model: StateSpaceModel, key: PRNGKeyArray, inputs: Inputs, clock: Clock | None, steps: int
 ) -> tuple[Simulation, Int[Array, ""]]:
     model, inputs, clock = prepare(model, inputs, clock)
     if isinstance(model.prior, Diffuse):

@@ -18,6 +18,7 @@ from jaxfilter.kalman.passes import TOTALS
 from jaxfilter.kalman.score import is_gradient
 from jaxfilter.kalman.system import System
 from jaxfilter.kernel import routines
+from jaxfilter.kernel.cotangents import scaled
 from jaxfilter.kernel.routines import Names, Outputs, count_series
 
 # The axes of each output that has a row per step, in states (n), sensors (m) and evidence (e).
@@ -125,11 +126,11 @@ class Sweep:
         return outputs, changes
 
     def run_for_derivatives(self, system: System, names: Names, values: Outputs) -> Outputs:
-        """A dense pass, in which the series whose `values` diverged keep those, as constants.
+        """A dense pass, in which the series whose `values` are NaN keep those, as constants.
 
         A sound series runs in their place. Their NaN would reach every shared parameter.
         """
-        if not system.rows.functions or count_series(system) == 1:
+        if count_series(system) == 1:
             return self.run(system, names, dense=True)
         diverged = jnp.isnan(values["log_likelihood"])
 
@@ -151,4 +152,4 @@ class Sweep:
 
 
 def _inner_product(gradient: Array, tangent: Array) -> Array:
-    return (gradient * tangent).sum(tuple(range(1, gradient.ndim)))
+    return scaled(tangent, gradient).sum(tuple(range(1, gradient.ndim)))

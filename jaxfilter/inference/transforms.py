@@ -21,6 +21,7 @@ from jaxfilter.kalman.halves import push
 from jaxfilter.kalman.linearisation import linearise
 from jaxfilter.kalman.methods import Method, Rule, read_rule
 from jaxfilter.kalman.system import Curve, Stage, Start
+from jaxfilter.kernel import modes
 from jaxfilter.models.linear import Linear
 from jaxfilter.models.nonlinear import Nonlinear
 from jaxfilter.models.priors import Gaussian
@@ -80,7 +81,7 @@ def _unchanged(state: Array) -> Array:
     return state
 
 
-@jax.jit
+@modes.jit
 def _transform(
     model: StateSpaceModel, method: Rule | MonteCarlo
 ) -> tuple[Transformed, Int[Array, ""]]:

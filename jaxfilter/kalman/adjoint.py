@@ -7,8 +7,11 @@ it loses the gradient in R when two precise sensors measure nearly the same thin
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
+from jaxfilter.core import xla
 from jaxfilter.core.arrays import product
 from jaxfilter.core.matrices import Matrix, Vector, identity
 from jaxfilter.core.rounding import drop_noise
@@ -16,7 +19,7 @@ from jaxfilter.factors.factor import Factor, add, finite_covariance, rounding, t
 from jaxfilter.factors.operations import Gain, compact
 from jaxfilter.kalman.forward import Record
 from jaxfilter.kalman.halves import Lookback
-from jaxfilter.kalman.system import Rows
+from jaxfilter.kalman.system import Rows, Tree
 
 
 class Information(NamedTuple):
@@ -122,6 +125,16 @@ def step_sources(
     sources = product(lookback.gain, decorrelated) + product(lookback.reversal.matrix, later)
     leak = leak_to_state(lookback)
     return sources if leak is None or costate is None else sources + product(leak, costate)
+
+
+def without_overflow(arrays: Tree, row: Rows) -> Tree:
+    """In the padding after a series, what has overflowed is multiplied by zero."""
+    is_blank = ~row.observed.any()
+
+    def finite(x: Array) -> Array:
+        return jnp.where(is_blank & ~jnp.isfinite(x), jnp.zeros_like(x), x)
+
+    return xla.shortcut(is_blank, lambda: jax.tree.map(finite, arrays), lambda: arrays)
 
 
 def leak_to_state(lookback: Lookback) -> Matrix | None:

@@ -76,6 +76,7 @@ def run_feedback(system: System, plan: Plan, names: Collection[str]) -> dict[str
             later, method, row, predicted, decorrelated, record, names
         )
         terms = {name: term for name, term in (terms | more).items() if name in names}
+        later, terms = adjoint.without_overflow((later, terms), row)
         sums = {name: total + terms.pop(name) for name, total in sums.items()}
         return (later, sums), terms, None
 

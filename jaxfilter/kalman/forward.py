@@ -38,6 +38,7 @@ from jaxfilter.kalman.methods import read_rule
 from jaxfilter.kalman.recursion import Pass, Recursion, reused, undivided
 from jaxfilter.kalman.step import State
 from jaxfilter.kalman.system import Plan, Rows, Start
+from jaxfilter.kernel.cotangents import forgiving
 
 
 class Around(NamedTuple):
@@ -129,6 +130,7 @@ def _whole(plan: Plan, names: Collection[str], unread: tuple[str, ...] | None) -
     rule, dense, is_taped = plan.rule or read_rule(None), plan.dense, unread is not None
 
     def take(before: tuple[Factor, Means], row: Rows, _: None) -> tuple[tuple, dict, PyTree]:
+        before, row = _guarded(before, row, dense)
         (factor, (state, sums)), (motion, sensor, y) = before, row[:3]
         updated = step.update(
             rule,
@@ -165,6 +167,7 @@ def _in_halves(dense: bool, names: Collection[str], unread: tuple[str, ...] | No
     looks_back = unread is not None and "lookback" not in unread
 
     def covariance_step(predicted: Factor, row: Rows, _: None) -> tuple[Factor, tuple, PyTree]:
+        predicted, row = _guarded(predicted, row, dense)
         transition, observation = row.stages
         householder = is_wide(predicted, observation, transition, dense)
         update = observe(predicted, observation, row.observed, dense, householder, looks_back)
@@ -175,6 +178,7 @@ def _in_halves(dense: bool, names: Collection[str], unread: tuple[str, ...] | No
         return following, gains, _keep(Record(update.gain, lookback), unread)
 
     def mean_step(means: Means, gains: tuple, row: Rows) -> tuple[Means, dict[str, Array]]:
+        (means, gains), row = _guarded((means, gains), row, dense)
         (gain, firm, outputs), (transition, observation), (state, sums) = gains, row.stages, means
         found = correct(state.mean, gain, observation.at(state.mean), row.y, excess=state.excess)
         filtered = state._replace(mean=found.mean, excess=found.excess)
@@ -184,6 +188,13 @@ def _in_halves(dense: bool, names: Collection[str], unread: tuple[str, ...] | No
         return Means(state, _tally(sums, gain, found, row.y, names, firm)), outputs
 
     return Recursion(covariance_step, mean_step, is_close, lambda row: row.observed)
+
+
+def _guarded(arrays: PyTree, row: Rows, dense: bool) -> tuple[PyTree, Rows]:
+    """The padding after a series has no weight in a loss, but its states may overflow."""
+    if not (dense and all(function.is_small for function in row.functions)):
+        return arrays, row
+    return forgiving((arrays, row), ~row.observed.any())
 
 
 def _covariance_outputs(

@@ -63,8 +63,7 @@ def linearise_observation(
 
 
 def _linearise_function(method: Method, part: Curve, mean: Vector, belief: Noise | None) -> Local:
-    size, noise = len(mean), part.noise
-    assert noise is not None
+    size, noise = len(mean), part.mean_noise(method, mean, belief)
     if part.additive:
         value, matrix, error = part.linearised(method, mean, belief)
     else:

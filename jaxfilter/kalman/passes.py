@@ -47,7 +47,9 @@ def _run_relinearised_score(system: System, plan: Plan, names: Sequence[str]) ->
         outputs |= gradients
     else:
         outputs = run_feedback(system, plan, [*names, "log_likelihood"])
-    diverged = jnp.isnan(outputs["log_likelihood"]) & ~jnp.isnan(system.start.mean).any()
+    failed = jnp.isnan(outputs["log_likelihood"])
+    filler = jnp.where(jnp.isnan(system.start.mean).any(), jnp.nan, 0)
     return {
-        name: jnp.where(diverged, 0, x) if is_gradient(name) else x for name, x in outputs.items()
+        name: jnp.where(failed, filler, x) if is_gradient(name) else x
+        for name, x in outputs.items()
     }

@@ -78,6 +78,7 @@ def run_score(system: System, plan: Plan, names: Collection[str]) -> dict[str, A
 def _recursion(names: Collection[str]) -> Recursion:
     def covariance_step(later: adjoint.Information, inputs: tuple, record: Record) -> tuple:
         """The part of each gradient that is the same whatever the data."""
+        record = adjoint.without_overflow(record, inputs[0])
         information, found = adjoint.step_information(later, record, inputs[0])
         recorrelate = record.gain.decorrelate.T
         fixed = {
@@ -93,6 +94,7 @@ def _recursion(names: Collection[str]) -> Recursion:
 
     def mean_step(later: _Carry, gains: tuple, inputs: tuple) -> tuple[_Carry, dict[str, Array]]:
         (record, fixed), (row, taped) = gains, inputs
+        taped = adjoint.without_overflow(taped, row)
         costate, on_y = adjoint.step_costate(later.costate, record, taped["decorrelated"], row)
         terms = {
             Y: -on_y,

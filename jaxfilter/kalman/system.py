@@ -10,14 +10,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxfilter.core.angles import Angles
 from jaxfilter.core.arrays import dotted, product
 from jaxfilter.core.functions import Map, Traced
 from jaxfilter.core.matrices import Mask, Matrix, Scalar, Vector
 from jaxfilter.factors.augmented import Unknowns
-from jaxfilter.factors.covariance import Noise
+from jaxfilter.factors.covariance import Noise, from_flat
 from jaxfilter.factors.factor import Factor, add, diffuse_factor
 from jaxfilter.kalman.methods import Linearised, Method, Rule, Spread, linearise_with
 from jaxfilter.kalman.recursion import Schedule
@@ -96,6 +96,16 @@ class Integration(eqx.Module):
     max_dt: float | None = eqx.field(static=True)
 
 
+class Scatter(NamedTuple):
+    """A covariance as a function of the state, flat: a matrix, its diagonal or a number."""
+
+    function: Traced
+    inputs: PyTree
+
+    def __call__(self, state: Vector) -> Vector:
+        return self.function(state, self.inputs)
+
+
 class Curve(eqx.Module):
     """A nonlinear map with noise, or a drift, or a log-density.
 
@@ -104,20 +114,38 @@ class Curve(eqx.Module):
         noise: None for a density.
         live: 0 for a step that only pads the series, where the function may be undefined.
         integration: If the function is a drift.
+        scatter: If the noise depends on the state. `noise` is then standard normal.
     """
 
     function: Traced
-    inputs: Float[Array, "..."] | None
+    inputs: PyTree
     noise: Noise | None
     live: Float[Array, "..."]
     integration: Integration | None = None
     angles: Angles = eqx.field(static=True, default=())
     additive: bool = eqx.field(static=True, default=True)
+    scatter: Scatter | None = None
 
     @property
     def adds_noise(self) -> bool:
         """Whether `noise` is what a step adds to the function's value."""
-        return self.additive and self.integration is None
+        return self.additive and self.integration is None and self.scatter is None
+
+    @property
+    def functions(self) -> list[Traced]:
+        return [self.function, *([self.scatter.function] if self.scatter else [])]
+
+    def noise_at(self, state: Vector) -> Noise:
+        assert self.noise is not None
+        return from_flat(self.scatter(state), self.function.size) if self.scatter else self.noise
+
+    def mean_noise(self, method: Method, mean: Vector, belief: Noise | None) -> Noise:
+        """Over a belief, as the method sees it."""
+        if (scatter := self.scatter) is None:
+            return self.noise_at(mean)
+        near = Map(scatter, mean, scatter.function.size, scatter.function.mode)
+        found = linearise_with(method, near, belief and Spread(belief.basis, belief.weights))
+        return from_flat(found.value, self.function.size)
 
     def __call__(self, state: Vector, second: Vector | None = None) -> Vector:
         return self.function(state, self.inputs, second)
@@ -175,7 +203,7 @@ class Rows(NamedTuple):
 
     @property
     def functions(self) -> list[Traced]:
-        return [part.function for part in self[:2] if isinstance(part, Curve)]
+        return [x for part in self[:2] if isinstance(part, Curve) for x in part.functions]
 
 
 class System(NamedTuple):

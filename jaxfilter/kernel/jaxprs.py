@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from jaxfilter.kernel import linalg, tasks
+from jaxfilter.kernel import cotangents, linalg, tasks
 from jaxfilter.kernel.elementwise import FUNCTIONS
 from jaxfilter.kernel.graph import UnsupportedError
 from jaxfilter.kernel.streams import evaluated, is_long, one_step
@@ -17,9 +17,12 @@ from jaxfilter.kernel.streams import evaluated, is_long, one_step
 _MOST_ENTRIES = 16_384
 _TYPES = {np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()}  # noqa: SIM905
 _CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"}
+_PRODUCTS = {"mul", "square", "pow", "integer_pow", "dot_general", "reduce_prod", "cumprod"}
 _MOST_UNROLLED_TURNS = 2
-_WRITTEN_OUT: dict[str, Callable] = linalg.WRITTEN_OUT | {
-    tasks.PRIMITIVE: lambda *arrays, **params: tasks.plain(**params)(*arrays)
+_WRITTEN_OUT: dict[str, Callable] = {
+    **linalg.WRITTEN_OUT,
+    **cotangents.WRITTEN_OUT,
+    tasks.PRIMITIVE: lambda *arrays, **params: tasks.plain(**params)(*arrays),
 }
 
 
@@ -90,10 +93,26 @@ def count_operations(jaxpr: Any) -> int:
 
 def primitives_in(jaxpr: Any) -> Iterator[str]:
     """The names of all its operations."""
+    return (equation.primitive.name for equation in _equations_in(jaxpr))
+
+
+def may_spoil_integers(jaxpr: Any) -> bool:
+    """Whether it multiplies integers, which may overflow, or rounds a float to one."""
+
+    def spoils(equation: Any) -> bool:
+        kinds = [getattr(x.aval.dtype, "kind", "") for x in (*equation.outvars, *equation.invars)]
+        is_cast = equation.primitive.name == "convert_element_type"
+        return kinds[0] in ("i", "u") and (not is_cast or kinds[1] == "f")
+
+    names = {*_PRODUCTS, "convert_element_type"}
+    return any(spoils(x) for x in _equations_in(jaxpr) if x.primitive.name in names)
+
+
+def _equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
-        yield equation.primitive.name
+        yield equation
         for inner in _jaxprs_in(tuple(equation.params.values())):
-            yield from primitives_in(inner)
+            yield from _equations_in(inner)
 
 
 def _jaxprs_in(holder: Any) -> list:

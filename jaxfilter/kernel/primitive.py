@@ -17,6 +17,7 @@ from jaxtyping import Array
 
 from jaxfilter.kernel import routes, tasks
 from jaxfilter.kernel.devices import lower_on_each_device, placement_of_results
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.kernel.tasks import Mask, Task, chosen, count_steps, inverse, merged, sized
 
 
@@ -47,6 +48,7 @@ def _run_eagerly(*arrays: Array, **params: Any) -> list[Array]:
         return _jitted(**params)(*arrays)
 
 
+@unchecked
 def _lower(context: Any, *operands: Any, task: Task, mapped: tuple[Mask, ...], sizes: tuple) -> Any:
     def run(*arrays: Array) -> list[Array]:
         # A device may have only its share of the outermost level.
@@ -74,6 +76,7 @@ def _batch(
     return call(task, arrays, mapped, (size, *sizes)), [0] * len(task.outputs)
 
 
+@unchecked
 def _jvp(arrays: Sequence, tangents: Sequence, *, task: Task, mapped: tuple, sizes: tuple) -> Any:
     """The tangents come from a call of their own, so that it alone is transposed."""
     moving = tuple(
@@ -97,6 +100,7 @@ def _jvp(arrays: Sequence, tangents: Sequence, *, task: Task, mapped: tuple, siz
     return results, merged(smooth, changes or (), zeros)
 
 
+@unchecked
 def _transpose(cotangents: Sequence, *arrays: Any, task: Task, mapped: tuple, sizes: tuple) -> list:
     linear = tuple(map(ad.is_undefined_primal, arrays))
     if not any(given := tuple(not isinstance(x, ad.Zero) for x in cotangents)):

@@ -22,6 +22,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array, PyTree
 
 from jaxfilter.kernel.devices import lower_on_each_device, placement_of_results
+from jaxfilter.kernel.modes import unchecked
 
 Names: TypeAlias = tuple[str, ...]
 Outputs: TypeAlias = dict[str, Array]
@@ -60,6 +61,7 @@ def _evaluate(*leaves: Array, routine: Routine, tree: Any, names: Names) -> list
     return [outputs[name] for name in names]
 
 
+@unchecked
 def _lower(context: Any, *operands: Any, **params: Any) -> Any:
     series = count_series(context.avals_in)
     are_split = [x.shape[0] == series for x in context.avals_in]
@@ -80,6 +82,7 @@ def _shapes(*leaves: ShapedArray, routine: Routine, tree: Any, names: Names) -> 
     ]
 
 
+@unchecked
 def _jvp(
     leaves: Sequence[Array], tangents: Sequence[Any], *, routine: Routine, tree: Any, names: Names
 ) -> tuple[list[Array], list[Any]]:
@@ -90,6 +93,7 @@ def _jvp(
     ]
 
 
+@unchecked
 def _batch(
     leaves: Sequence[Array], axes: Sequence[int | None], **params: Any
 ) -> tuple[list[Array], list[int]]:

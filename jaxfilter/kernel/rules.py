@@ -218,6 +218,7 @@ UNCHANGED: dict[str, Callable] = {
         ["copy", "copy_p", "stop_gradient", "name", "optimization_barrier", "jaxfilter_barrier"],
         _unchanged,
     ),
+    "jaxfilter_forgiving": lambda _, __, x, *ties: x,
     "reduce_precision": _same_precision,
 }
 RULES: dict[str, Callable] = {

@@ -24,7 +24,7 @@ from jaxfilter.models.continuous import Continuous
 from jaxfilter.models.functions import Function
 from jaxfilter.models.labelled import Labels
 from jaxfilter.models.linear import Linear
-from jaxfilter.models.nonlinear import Density, Nonlinear
+from jaxfilter.models.nonlinear import Density, Nonlinear, OfState
 from jaxfilter.models.parameters import PerStep, is_marked, without_marks
 from jaxfilter.models.priors import Diffuse, DiffuseBelief, Gaussian, Stationary
 from jaxfilter.models.state_space import StateSpaceModel
@@ -35,7 +35,7 @@ Node: TypeAlias = dict[str, Any]
 _KNOWN: dict[str, Any] = {
     known.__name__: known
     for known in (
-        *(Fit, StateSpaceModel, Linear, Nonlinear, Continuous, Density, PerStep, Labels),
+        *(Fit, StateSpaceModel, Linear, Nonlinear, Continuous, Density, OfState, PerStep, Labels),
         *(Gaussian, Diffuse, DiffuseBelief, Stationary),
         *(Free, Positive, Bounded, Probability, Simplex, Covariance, Stable),
         *kinematics.PIECES,

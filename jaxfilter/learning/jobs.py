@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxfilter.core import xla
 from jaxfilter.inference.data import Data
+from jaxfilter.kernel import modes
 from jaxfilter.learning.coordinates import Position, with_values
 from jaxfilter.learning.loop import Report, Stop, iterate
 from jaxfilter.learning.objective import Objective
@@ -68,7 +69,7 @@ class Fits(eqx.Module):
     def report(self, state: Any) -> Report:
         return self.algorithm.report(state)
 
-    @eqx.filter_jit
+    @modes.filter_jit
     def conclude(self, reports: Report, history: Float[Array, "count steps"]) -> Fit:
         """From the best start of each series, with only the list of marks as `marked`."""
 
@@ -101,7 +102,7 @@ class Fits(eqx.Module):
         columns = reports, history, np.arange(self.count)
         return each(*jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), columns))
 
-    @eqx.filter_jit
+    @modes.filter_jit
     def by_device(self, split: jax.P) -> Fit:
         """Each device runs the separate fits of the series that it holds."""
         own, shared = split_series(self.objective.data)

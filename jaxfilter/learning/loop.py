@@ -8,9 +8,9 @@ import enum
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxfilter.core.arrays import is_traced
 from jaxfilter.core.memory import check_fits, float_size
+from jaxfilter.kernel import modes
 from jaxfilter.learning.objective import choose
 
 _SECONDS_BEFORE_PROGRESS = 2.0
@@ -114,7 +115,7 @@ def _new_bar(jobs: Jobs, progress: bool) -> Any:
     )
 
 
-@eqx.filter_jit
+@modes.filter_jit
 def _fill(jobs: Jobs) -> _Pool:
     running = jnp.arange(jobs.width, dtype=jnp.int32)
     states = _for_each(jobs.begin, running)
@@ -124,7 +125,7 @@ def _fill(jobs: Jobs) -> _Pool:
     return _Pool(running, states, jnp.int32(0), reports, history)
 
 
-@eqx.filter_jit(donate="all-except-first")
+@partial(modes.filter_jit, donate="all-except-first")
 def _advance(jobs: Jobs, pool: _Pool, turns: np.int32) -> _Pool:
     """A job that stops gives its place to the next, so a slow one holds up only itself."""
 

@@ -14,6 +14,7 @@ from jaxfilter.core.arrays import check_shape, is_traced
 from jaxfilter.core.rounding import reciprocal, root
 from jaxfilter.core.stein import solve_stein
 from jaxfilter.factors.covariance import factor_matrix
+from jaxfilter.kernel import modes
 from jaxfilter.learning.marks import ANGLE_STRIDE, LOG_STRIDE, Mark, grown, odds_shift, shift_odds
 
 
@@ -49,7 +50,7 @@ class Covariance(Mark):
         if not self.is_matrix:
             matrix, held = np.diag(matrix.ravel()), np.broadcast_to(held, (held.size,) * 2).T
         with jax.ensure_compile_time_eval():
-            defects = jax.jit(factor_matrix)(matrix)[1]
+            defects = modes.jit(factor_matrix)(matrix)[1]
         if any(defects) or not ((np.diagonal(matrix) > 0) | held.all(1)).all():
             raise ValueError(
                 "The value in Covariance must start symmetric and positive definite, or "

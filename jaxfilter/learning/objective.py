@@ -14,6 +14,7 @@ from jaxfilter.core.status import Status, first_of, flag, spoil
 from jaxfilter.inference.data import Data
 from jaxfilter.inference.outcome import load, solve
 from jaxfilter.kalman.methods import Rule
+from jaxfilter.kernel import modes
 from jaxfilter.learning.coordinates import Coordinates, Position, marks_in, replace_marks
 from jaxfilter.models.state_space import StateSpaceModel
 
@@ -114,7 +115,7 @@ class Objective(eqx.Module):
         return loss, (rounding, total, first_of(status, empty))
 
 
-@jax.jit
+@modes.jit
 def _score(model: StateSpaceModel, data: Data, rule: Rule) -> tuple[Array, Array, Array]:
     outputs = solve(load(model, data, rule), [])
     return outputs["log_likelihood"], outputs["coarseness"], outputs["status"]

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jaxfilter.kernel import modes
 from jaxfilter.models.functions import accepts
 from jaxfilter.models.parameters import without_marks
 
@@ -58,7 +58,7 @@ def _value(function: Callable, sizes: Sequence[int]) -> Float[np.ndarray, "..."]
         for i, size in enumerate(sizes)
     ]
 
-    @eqx.filter_jit
+    @modes.filter_jit
     def call(function: Callable, points: list) -> jax.Array:
         rows = [x.reshape(len(_SCALES) * _POINTS, -1) for x in points]
         values = jax.lax.map(lambda x: jnp.asarray(function(*x), float), rows)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxfilter.core.arrays import is_traced, normal_quantile
+from jaxfilter.kernel import modes
 from jaxfilter.learning import tables
 from jaxfilter.learning.coordinates import marks_in, names_in, replace_marks
 from jaxfilter.learning.loop import Stop
@@ -168,7 +169,7 @@ class Fit(eqx.Module):
         return list(map(tables.Estimate, names_in(self.marked), *columns))
 
 
-@jax.jit
+@modes.jit
 def _both_ends(marks: list, errors: list[Array], width: Array) -> tuple[list[Array], list[Array]]:
     lower, upper = (
         [

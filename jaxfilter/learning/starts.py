@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxfilter.core.arrays import check_count, check_shape
 from jaxfilter.inference.assembly import common_type
+from jaxfilter.kernel import modes
 from jaxfilter.learning.coordinates import Coordinates, Position, marks_in, names_in
 from jaxfilter.learning.marks import Mark
 
@@ -36,7 +36,7 @@ def key_or_default(key: PRNGKeyArray | None) -> PRNGKeyArray:
     return jax.random.key(0) if key is None else key
 
 
-@eqx.filter_jit
+@modes.filter_jit
 def _locate(
     marks: list[Mark], ys: Array, listed: list[list[Array]], random: int, key: PRNGKeyArray | None
 ) -> tuple[list[Mark], Float[Array, "starts count"]]:

@@ -36,6 +36,8 @@ class Linear(eqx.Module):
     def __init__(
         self, matrix: Any, cov: Any, offset: Any = None, control: Any = None, driving: Any = None
     ) -> None:
+        if callable(cov):
+            raise ValueError("cov is a function or OfState, which Nonlinear takes, but not Linear.")
         (cov, offset, control, driving), self.labels = align(matrix, cov, offset, control, driving)
         self.matrix = as_parameter(matrix, "matrix")
         self.cov = as_parameter(cov, "cov")

@@ -13,14 +13,41 @@ from jaxfilter.models.parameters import Parameter
 from jaxfilter.models.versions import Version, version_of
 
 
+class OfState(eqx.Module):
+    """A covariance of `Nonlinear`'s noise that depends on the state.
+
+    `Extended` takes it at the mean, `Unscented` averages it over the sigma points, and draws and
+    particles take it at their own states.
+
+    Args:
+        function: Of x or (x, u). It returns a matrix, a vector (its diagonal) or a number.
+
+    Examples:
+        >>> import jaxfilter as jf
+        >>> growth = jf.Nonlinear(lambda x: 1.1 * x, jf.OfState(lambda x: 0.01 * x**2))
+    """
+
+    function: Callable
+
+    def __init__(self, function: Callable) -> None:
+        self.function = as_function(function, "The function in OfState")
+
+    @property
+    def unwrapped(self) -> Callable:
+        return getattr(self.function, "unwrapped", self.function)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
 class Nonlinear(eqx.Module):
     """The map x ↦ function(x) + w, with w ~ N(0, cov).
 
     Args:
         function: Of one state vector x, or of (x, u) to receive each row of `inputs`. It
             may be a closure, or a pytree such as an equinox module with marked weights.
-        cov: A matrix, a vector (its diagonal) or a number; `PerStep` of those; or a
-            function of u that returns one. It may be singular.
+        cov: A matrix, a vector (its diagonal) or a number; `PerStep` of those; a
+            function of u that returns one; or `OfState`. It may be singular.
         angles: The indices of the outputs that are angles, in radians.
         additive: If False, the map is function(x, w) or function(x, u, w), and w has the
             size of `cov`.
@@ -42,6 +69,8 @@ class Nonlinear(eqx.Module):
     def __init__(
         self, function: Callable, cov: Any, angles: Sequence[int] = (), additive: bool = True
     ) -> None:
+        if isinstance(cov, OfState) and not additive:
+            raise ValueError("OfState is for additive noise. Scale w in the function instead.")
         self.function = as_function(function, "function")
         cov = follow_square(cov, None, "cov", "its index")
         self.labels = Labels(names_of(cov) if additive else None)

@@ -4,9 +4,10 @@ from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxfilter.core.arrays import as_float_array
+from jaxfilter.core.arrays import as_float_array, check_count
 from jaxfilter.core.labels import axes_of, check_order, hold_labels, labels_of
 
 
@@ -20,11 +21,22 @@ class PerStep(eqx.Module):
     """An array that changes with time: `value` has one row per step.
 
     Row t belongs to the step that ends at t, so a transition ignores row 0.
+
+    Args:
+        value: [steps, ...].
+        batch_axes: If `value` is [*batch, steps, ...], with rows of its own for each series of
+            `ys`: how many axes the batch has.
     """
 
     value: Array | Marked
+    batch_axes: int = eqx.field(static=True, default=0)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, batch_axes: int = 0) -> None:
+        self.batch_axes = batch_axes and check_count("batch_axes", batch_axes)
+        if self.batch_axes and axes_of(value):
+            raise ValueError(
+                "With batch_axes, PerStep cannot follow labels. Pass the value's .to_numpy()."
+            )
         check_order(value, "the array in PerStep")
         self.value = as_fixed_parameter(value, "The array in PerStep")
         hold_labels(self, axes_of(value)[1:], steps=labels_of(value))
@@ -53,6 +65,11 @@ def is_marked(node: Any) -> bool:
 
 def is_per_step(node: Any) -> bool:
     return isinstance(node, PerStep)
+
+
+def shape_at_a_step(value: Parameter) -> tuple[int, ...]:
+    front = value.batch_axes + 1 if isinstance(value, PerStep) else 0
+    return jnp.shape(jax.tree.leaves(value)[0])[front:]
 
 
 def varies_in_time(tree: PyTree) -> bool:

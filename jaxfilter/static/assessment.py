@@ -14,7 +14,7 @@ from jaxfilter.core.fingerprint import fingerprint
 from jaxfilter.core.rounding import root
 from jaxfilter.core.status import Status, first_of, flag, reported, spoil
 from jaxfilter.inference.assembly import cast
-from jaxfilter.inference.data import read_inputs
+from jaxfilter.kernel import modes
 from jaxfilter.models.functions import as_function
 from jaxfilter.models.priors import Gaussian
 from jaxfilter.static import gaussian
@@ -23,6 +23,7 @@ from jaxfilter.static.sensor import (
     Observation,
     Sensor,
     check_observation,
+    read_inputs,
     read_sensor,
     read_unknown,
     unknown_names,
@@ -115,7 +116,9 @@ def assess(
     truth = truth if isinstance(truth, Gaussian) else read_unknown(truth, names, "truth")
     measurements = check_count("measurements", measurements)
     counts = check_count("trials", trials, 8 + 4 * measurements), measurements
-    ys = _one_trial.eval_shape(observation, truth, inputs, key, measurements)
+    ys = jax.eval_shape(
+        partial(_one_trial, measurements=measurements), observation, truth, inputs, key
+    )
     estimator = as_function(estimator, "estimator", fingerprint(estimator, ys))
     found = _assess(estimator, observation, truth, inputs, key, *counts)
     return reported(found, found.status, wording=_WORDING)
@@ -140,7 +143,7 @@ def _bound(
     return spoil(product(factor, factor.T), status), status
 
 
-@partial(jax.jit, static_argnames="measurements")
+@partial(modes.jit, static_argnames="measurements")
 def _cramer_rao(
     observation: Observation, truth: Array, inputs: Array | None, measurements: int
 ) -> tuple[Array, Array]:
@@ -151,7 +154,7 @@ def _cramer_rao(
     )
 
 
-@partial(jax.jit, static_argnames="measurements")
+@partial(modes.jit, static_argnames="measurements")
 def _one_trial(
     observation: Observation, truth: Any, inputs: Array | None, key: PRNGKeyArray, measurements: int
 ) -> Float[Array, "measurements m"]:
@@ -160,7 +163,7 @@ def _one_trial(
     return read_sensor(observation, truth, inputs, measurements).draw(truth, key)
 
 
-@partial(jax.jit, static_argnames=("trials", "measurements"))
+@partial(modes.jit, static_argnames=("trials", "measurements"))
 def _assess(
     estimator: Callable,
     observation: Observation,

@@ -1,13 +1,13 @@
 """What a static estimator returns."""
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from jaxfilter.core.arrays import central_interval, check_level, is_traced
 from jaxfilter.core.quantiles import student_quantile
+from jaxfilter.kernel import modes
 from jaxfilter.models.priors import Gaussian
 
 _AS_GOOD_AS_INFINITE = 1e16
@@ -39,7 +39,7 @@ class Estimate(Gaussian):
         return _student_interval(self, jnp.asarray((1 - level) / 2, self.mean.dtype))
 
 
-@jax.jit
+@modes.jit
 def _student_interval(estimate: Estimate, tail: Array) -> tuple[Array, Array]:
     degrees = jnp.asarray(estimate.degrees, tail.dtype)[..., None]
     degrees = jnp.where(degrees > 0, degrees, _AS_GOOD_AS_INFINITE)

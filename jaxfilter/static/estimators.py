@@ -25,6 +25,7 @@ from jaxfilter.inference.fields import or_number
 from jaxfilter.inference.outcome import load, solve
 from jaxfilter.inference.stages import matrix_shape
 from jaxfilter.kalman.methods import Method, Rule, read_rule
+from jaxfilter.kernel import modes
 from jaxfilter.models.linear import Linear
 from jaxfilter.models.parameters import PerStep, varies_in_time, without_marks
 from jaxfilter.models.priors import Gaussian
@@ -168,7 +169,7 @@ def _size(readings: Readings) -> Float[Array, ""]:
     return jnp.linalg.norm(readings.whiten(readings.ys[..., None]))
 
 
-@jax.jit
+@modes.jit
 def _maximum_likelihood(
     observation: Observation, ys: Array, inputs: Array | None, start: Array | None
 ) -> Estimate:
@@ -208,7 +209,7 @@ class _Posterior:
         return jnp.linalg.lstsq(basis * units[:, None], (start - self.mean) * units)[0]
 
 
-@jax.jit
+@modes.jit
 def _maximum_a_posteriori(
     prior: Gaussian, observation: Observation, ys: Array, inputs: Array | None, start: Array | None
 ) -> Estimate:
@@ -219,7 +220,7 @@ def _maximum_a_posteriori(
     return _estimate(posterior.mean + mean, factor, first_of(posterior.status, status))
 
 
-@jax.jit
+@modes.jit
 def _linear_mmse(
     prior: Gaussian, observation: Observation, ys: Array, inputs: Array | None, rule: Rule
 ) -> Estimate:
@@ -247,7 +248,7 @@ def _row_by_row(observation: Any, size: int) -> Linear:
     return Linear(PerStep(matrix[:, None]), PerStep(cov) if cov.ndim else cov, offset)
 
 
-@partial(jax.jit, static_argnames="samples")
+@partial(modes.jit, static_argnames="samples")
 def _sampled_mmse(
     prior: Gaussian,
     observation: Observation,

@@ -28,6 +28,7 @@ from jaxfilter.inference.drawing import drawn
 from jaxfilter.inference.fields import factor_rows, or_number
 from jaxfilter.kalman.halves import correct, observe
 from jaxfilter.kalman.system import Stage
+from jaxfilter.kernel import modes
 from jaxfilter.models.parameters import without_marks
 from jaxfilter.models.priors import Gaussian
 from jaxfilter.static.rows import (
@@ -242,7 +243,7 @@ def _concluded(mean: Array, cov: Array, density: Array, status: Array) -> tuple[
     return Gaussian(spoil(mean, status), cov), status
 
 
-@jax.jit
+@modes.jit
 def _fit(x: Array, weights: Array | None) -> tuple[Gaussian, Array]:
     dtype = common_type(x)
     weights, _, status = relative_weights(jnp.ones(len(x)) if weights is None else weights)
@@ -264,7 +265,7 @@ def _fit(x: Array, weights: Array | None) -> tuple[Gaussian, Array]:
     return Gaussian(spoil(mean, status), cov), status
 
 
-@jax.jit
+@modes.jit
 def _log_density(gaussian: Gaussian, x: Array) -> tuple[Array, Array]:
     mean, noise, status = read(gaussian, x)
     x = x[..., None] if len(mean) == 1 and (x.ndim < 2 or x.shape[-1] != 1) else x
@@ -281,13 +282,13 @@ def _log_density(gaussian: Gaussian, x: Array) -> tuple[Array, Array]:
     return jnp.where(jnp.isinf(x).any(-1), -jnp.inf, found.reshape(x.shape[:-1])), status
 
 
-@partial(jax.jit, static_argnames="count")
+@partial(modes.jit, static_argnames="count")
 def _sample(gaussian: Gaussian, key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
     mean, noise, status = read(gaussian)
     return mean + drawn(noise, key, count), status
 
 
-@partial(jax.jit, static_argnames="known")
+@partial(modes.jit, static_argnames="known")
 def _condition(gaussian: Gaussian, values: Array, known: tuple[int, ...]) -> tuple[Gaussian, Array]:
     mean, noise, status = read(gaussian, values)
     check_shape("values", values.shape, *or_number((len(known),)))
@@ -300,7 +301,7 @@ def _condition(gaussian: Gaussian, values: Array, known: tuple[int, ...]) -> tup
     return _concluded(mean[others, 0], cov[others][:, others], density, status)
 
 
-@jax.jit
+@modes.jit
 def _affine(gaussian: Gaussian, matrix: Array, offset: Array) -> tuple[Gaussian, Array]:
     mean, noise, status = read(gaussian, matrix, offset)
     check_shape("matrix", matrix.shape, ("outputs", len(mean)), ())
@@ -312,13 +313,13 @@ def _affine(gaussian: Gaussian, matrix: Array, offset: Array) -> tuple[Gaussian,
     return Gaussian(product(matrix, mean) + offset, cov), status
 
 
-@jax.jit
+@modes.jit
 def _add(gaussians: list[Gaussian]) -> tuple[Gaussian, Array]:
     means, noises, status = _read_alike(gaussians)
     return Gaussian(sum(means), sum(noise.cov for noise in noises)), status
 
 
-@jax.jit
+@modes.jit
 def _fuse(gaussians: list[Gaussian]) -> tuple[Gaussian, Array]:
     means, noises, status = _read_alike(gaussians)
 
@@ -340,14 +341,14 @@ def _solve(vector: Array, matrix: Array) -> tuple[Array, Array, Int[Array, ""]]:
     return product(inverse.T, product(inverse, vector)), product(inverse.T, inverse), status
 
 
-@jax.jit
+@modes.jit
 def _to_information(gaussian: Gaussian) -> tuple[Information, Array]:
     mean, noise, status = read(gaussian)
     vector, matrix, singular = _solve(mean, noise.cov)
     return Information(vector, matrix), first_of(status, singular)
 
 
-@jax.jit
+@modes.jit
 def _from_information(vector: Array, matrix: Array) -> tuple[Gaussian, Array]:
     mean, cov, status = _solve(vector, matrix)
     return Gaussian(mean, cov), status

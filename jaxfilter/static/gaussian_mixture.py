@@ -17,6 +17,7 @@ from jaxfilter.core.labels import axes_of, follow, follow_square, labels_of, nam
 from jaxfilter.core.rounding import COARSEST_SPACING, epsilon, reciprocal
 from jaxfilter.core.status import Status, flag
 from jaxfilter.factors.covariance import SLACK
+from jaxfilter.kernel import modes
 from jaxfilter.learning.marks import Free, Mark, Positive, Simplex
 from jaxfilter.learning.matrix_marks import Covariance
 from jaxfilter.learning.results import Fit
@@ -302,7 +303,7 @@ def fit_gaussian_mixture(
     )
 
 
-@eqx.filter_jit
+@modes.filter_jit
 def _blank(count: int, size: int, kind: str, floor: float) -> GaussianMixture:
     """Only its shapes matter."""
     covs = jnp.zeros(_shapes(count, size).get(kind, ()))

@@ -17,6 +17,7 @@ from jaxfilter.core.labels import Names, check_same_order, follow_columns, names
 from jaxfilter.core.memory import check_room
 from jaxfilter.core.status import Status, first_of, flag, reported, spoil
 from jaxfilter.inference.assembly import common_type
+from jaxfilter.kernel import modes
 from jaxfilter.learning.coordinates import marks_in, names_in, replace_marks, with_values
 from jaxfilter.learning.em import SelfFitting
 from jaxfilter.learning.loop import Report, Stop, iterate
@@ -215,7 +216,7 @@ class _Climbs(eqx.Module):
         height = state.height * self.unit
         return Report(state.stop, state.steps, height, (state.model, state.floored))
 
-    @eqx.filter_jit
+    @modes.filter_jit
     def final(self, reports: Report, tol: Array) -> "_Climbs":
         """The same program again, in which all but the winner stop at once.
 
@@ -229,7 +230,7 @@ class _Climbs(eqx.Module):
             self, starts=starts, floored=floored, tols=tols, taken=reports.steps
         )
 
-    @eqx.filter_jit
+    @modes.filter_jit
     def conclude(self, reports: Report, history: Array, heats: Array | None) -> Fit:
         history = history if heats is None else jnp.where(jnp.isnan(history), heats, history)
         best = jax.tree.map(lambda x: x[jnp.argmin(self.tols)], (reports, history))
@@ -253,7 +254,7 @@ class _Climbs(eqx.Module):
         )
 
 
-@eqx.filter_jit
+@modes.filter_jit
 def _set_out(
     model: Latent,
     listed: list[Latent],

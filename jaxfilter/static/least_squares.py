@@ -32,6 +32,7 @@ from jaxfilter.inference.data import Data
 from jaxfilter.inference.outcome import load, solve
 from jaxfilter.inference.results import Moments
 from jaxfilter.kalman.methods import read_rule
+from jaxfilter.kernel import modes
 from jaxfilter.models.linear import Linear
 from jaxfilter.models.parameters import PerStep
 from jaxfilter.models.priors import Diffuse, Gaussian
@@ -155,7 +156,7 @@ def _solved(solve: Callable[..., _Solved], given: dict[str, Any], *prior: Gaussi
     return reported(result, result.status, wording=_WORDING | {Status.UNIDENTIFIABLE: redundant})
 
 
-@jax.jit
+@modes.jit
 def _narrowed(result: Any, coarse: Int[Array, ""]) -> Any:
     result = jax.tree.map(lambda x: x.astype("float32") if x.dtype == "float64" else x, result)
     return eqx.tree_at(lambda x: x.status, result, first_of(result.status, coarse))
@@ -166,7 +167,7 @@ def _coarse(ys: Float[Array, " rows"]) -> Int[Array, ""]:
     return flag(Status.LOW_PRECISION, epsilon(ys) * abs(ys).max() > COARSEST_SPACING)
 
 
-@jax.jit
+@modes.jit
 def _least_squares(
     design: Array, y: Array, cov: Array | None = None, weights: Array | None = None
 ) -> _Solved:
@@ -201,7 +202,7 @@ def _least_squares(
     return _Solved(result, found.weakest, rounding, coarse)
 
 
-@jax.jit
+@modes.jit
 def _recursive(
     prior: Gaussian | None, design: Array, y: Array, cov: Array, forgetting: Array
 ) -> _Solved:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from jaxfilter.core.arrays import check_count, check_shape
 from jaxfilter.core.labels import follow, labels_of
 from jaxfilter.core.rounding import reciprocal
 from jaxfilter.core.status import Status, reported
+from jaxfilter.kernel import modes
 from jaxfilter.learning.coordinates import marks_in, names_in
 from jaxfilter.models.parameters import as_fixed_parameter, without_marks
 from jaxfilter.static.latent import Latent
@@ -113,7 +113,7 @@ def reweigh(weights: Array, counts: Array, held: Any) -> tuple[Array, Float[Arra
     return new, (counts * jnp.square((new - weights) * reciprocal(new))).sum() / 2
 
 
-@eqx.filter_jit
+@modes.filter_jit
 def _summarise(mixture: Mixture, x: Array, summary: Callable) -> tuple[Array, Array]:
     densities, rows = mixture._log_densities(x)
     width = len(mixture.weights) * x.shape[1]
@@ -133,13 +133,13 @@ def _labels(density: Array, shares: Array) -> Array:
     return jnp.argmax(shares, 0)
 
 
-@jax.jit
+@modes.jit
 def _bic(mixture: Mixture, densities: Array) -> Array:
     marks = marks_in(mixture) or marks_in(mixture.all_marked())
     return sum(len(x.strides()) for x in marks) * math.log(len(densities)) - 2 * densities.sum()
 
 
-@eqx.filter_jit
+@modes.filter_jit
 def _sample(mixture: Mixture, key: PRNGKeyArray, count: int) -> Draws:
     label_key, value_key = jax.random.split(key)
     labels = jax.random.choice(label_key, len(mixture.weights), (count,), p=mixture.weights)

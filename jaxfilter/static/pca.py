@@ -22,6 +22,7 @@ from jaxfilter.core.arrays import (
 from jaxfilter.core.labels import Names, follow, follow_columns, names_of, with_names
 from jaxfilter.core.rounding import epsilon, reciprocal, root
 from jaxfilter.core.status import Status, flag, reported, spoil
+from jaxfilter.kernel import modes
 from jaxfilter.static.principal_axes import (
     SOLVERS,
     Axes,
@@ -154,7 +155,7 @@ def _checked_count(count: int, rows: int, size: int) -> int:
     return count or min(rows, size)
 
 
-@partial(jax.jit, static_argnames=("task", "whiten"))
+@partial(modes.jit, static_argnames=("task", "whiten"))
 def _from_array(
     x: Array, task: Task, share: float | None, whiten: bool, origin: Array | None = None
 ) -> PCA:
@@ -213,7 +214,7 @@ def _in_two_parts(origin: np.ndarray, dtype: Any) -> Any:
         return np.array([origin, origin - origin.astype(dtype)], dtype)
 
 
-@partial(jax.jit, static_argnames="whiten")
+@partial(modes.jit, static_argnames="whiten")
 def _conclude(axes: Axes, share: float | None, whiten: bool, origin: Array | None) -> PCA:
     first, second = axes.origin, axes.shift
     if origin is not None:
@@ -239,7 +240,7 @@ def _conclude(axes: Axes, share: float | None, whiten: bool, origin: Array | Non
     )
 
 
-@partial(jax.jit, static_argnames="count")
+@partial(modes.jit, static_argnames="count")
 def _trimmed(result: PCA, count: int) -> PCA:
     kept = result.components[:count], result.explained_variance[:count]
     return eqx.tree_at(
@@ -286,19 +287,19 @@ def _perturb(task: Task, primals: tuple, tangents: tuple) -> tuple[Axes, Axes]:
     )
 
 
-@jax.jit
+@modes.jit
 def _scores(found: PCA, offsets: Array) -> Array:
     scores = product((offsets - found._mean_rest) / found.scale, found.components.T)
     return scores * reciprocal(root(found.explained_variance)) if found.whiten else scores
 
 
-@jax.jit
+@modes.jit
 def _points(found: PCA, scores: Array) -> Array:
     scores = scores * root(found.explained_variance) if found.whiten else scores
     return found.mean + (product(scores, found.components) * found.scale + found._mean_rest)
 
 
-@jax.jit
+@modes.jit
 def _squared_error(found: PCA, offsets: Array) -> Array:
     table = (offsets - found._mean_rest) / found.scale
     nearest = product(product(table, found.components.T), found.components)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxfilter.core.arrays import is_traced, product
 from jaxfilter.core.rounding import epsilon, reciprocal, root
+from jaxfilter.kernel import modes
 from jaxfilter.static.scatter import Scatter, host_blocks, rough_mean, scatter_of, scatter_of_blocks
 
 SOLVERS = "auto", "tall", "wide", "randomised"
@@ -123,7 +124,7 @@ def _tall(scatter_in: Callable[[Array | None], Scatter], task: Task) -> Axes:
     return again() if blurred else axes
 
 
-@partial(jax.jit, static_argnames="task")
+@partial(modes.jit, static_argnames="task")
 def _by_eigenvalues(scatter: Scatter, task: Task) -> tuple[Axes, Bool[Array, ""]]:
     cov = scatter.covariance(task.centre)
     scale = _scale(jnp.diagonal(cov), task)
@@ -139,7 +140,7 @@ def _is_blurred(variances: Array, task: Task) -> Bool[Array, ""]:
     return least < epsilon(variances) ** 0.4 * variances[0]
 
 
-@partial(jax.jit, static_argnames="task")
+@partial(modes.jit, static_argnames="task")
 def _conditioning(scatter: Scatter, task: Task) -> tuple[Array, Array]:
     """A basis in which the columns are all but uncorrelated, and its inverse."""
     cov = jnp.nan_to_num(scatter.covariance(task.centre))
@@ -148,7 +149,7 @@ def _conditioning(scatter: Scatter, task: Task) -> tuple[Array, Array]:
     return vectors / std[:, None], vectors.T * std
 
 
-@partial(jax.jit, static_argnames="task")
+@partial(modes.jit, static_argnames="task")
 def _by_singular_values(scatter: Scatter, back: Float[Array, "d d"], task: Task) -> Axes:
     cov = scatter.covariance(task.centre)
     std = root(jnp.diagonal(cov))

@@ -3,7 +3,6 @@
 import math
 from typing import Any, ClassVar, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
@@ -13,6 +12,7 @@ from jaxfilter.core.arrays import as_float_array, check_count, check_shape, prod
 from jaxfilter.core.labels import follow, names_of
 from jaxfilter.core.rounding import epsilon, reciprocal, root
 from jaxfilter.core.status import Status, first_of, flag, reported
+from jaxfilter.kernel import modes
 from jaxfilter.learning.marks import Free, Positive
 from jaxfilter.learning.results import Fit
 from jaxfilter.static.latent import Improvement, Latent, learn, updated
@@ -232,12 +232,12 @@ def probabilistic_pca(
     return learn(blank, [], 1, x, weights, None, max_steps, tol, progress)
 
 
-@eqx.filter_jit
+@modes.filter_jit
 def _blank(count: int, size: int) -> ProbabilisticPCA:
     return ProbabilisticPCA(jnp.zeros(size), jnp.zeros((count, size)), 1)
 
 
-@eqx.filter_jit
+@modes.filter_jit
 def _of_rows(model: ProbabilisticPCA, x: Array, field: str) -> tuple[Array, Array]:
     return map_rows(lambda x: getattr(model._posterior(x), field), x, model._width), _faults(x)
 

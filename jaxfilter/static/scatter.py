@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from jaxfilter.core import xla
 from jaxfilter.core.arrays import product
 from jaxfilter.core.rounding import compensated_add
+from jaxfilter.kernel import modes
 from jaxfilter.static.rows import SAMPLED_ROWS
 
 
@@ -87,7 +88,7 @@ def _no_sums(size: int, dtype: DTypeLike) -> tuple:
     return tuple((np.zeros((size,) * axes, dtype),) * 2 for axes in range(3))
 
 
-@jax.jit
+@modes.jit
 def _add(sums: tuple, offsets: Array, count: int, basis: Array | None) -> tuple:
     rows = offsets if basis is None else product(offsets, basis)
     terms = jnp.asarray(count, rows.dtype), *xla.sum_and_square(rows)

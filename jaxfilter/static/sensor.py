@@ -23,15 +23,16 @@ from jaxfilter.core.matrices import Matrix, Vector
 from jaxfilter.core.rounding import root
 from jaxfilter.core.status import Status, first_of, flag
 from jaxfilter.factors.factor import draw
-from jaxfilter.inference.data import read_inputs
 from jaxfilter.inference.fields import Fields
+from jaxfilter.inference.inputs import in_models_order
 from jaxfilter.inference.stages import assemble_stage, count_outputs, takes_inputs
 from jaxfilter.kalman.linearisation import linearise
 from jaxfilter.kalman.methods import Extended
 from jaxfilter.kalman.system import Curve, Stage
 from jaxfilter.models.labelled import labels_in
 from jaxfilter.models.linear import Linear
-from jaxfilter.models.nonlinear import Nonlinear
+from jaxfilter.models.nonlinear import Nonlinear, OfState
+from jaxfilter.models.parameters import is_per_step
 from jaxfilter.models.priors import Gaussian
 from jaxfilter.static.whitening import Whitener, whitener
 
@@ -93,6 +94,8 @@ def check_observation(observation: Any, inputs: Any) -> None:
         raise TypeError(
             f"observation must be Linear or Nonlinear, but is {type(observation).__name__}."
         )
+    if any(getattr(x, "batch_axes", 0) for x in jax.tree.leaves(observation, is_leaf=is_per_step)):
+        raise ValueError("An estimate is of one unknown, but a PerStep has batch_axes. Use vmap.")
     if inputs is not None and not takes_inputs(observation):
         raise ValueError("inputs are given, but the observation takes none.")
 
@@ -104,6 +107,12 @@ def read_given(observation: Any, ys: Any, inputs: Any) -> tuple[Array, Array | N
         inputs = follow(inputs, labels_of(ys), "inputs", "ys")
     ys = follow_columns(ys, labels_in(observation).outputs, "ys", "the observation")
     return as_float_array(ys, "ys"), read_inputs(observation, inputs)
+
+
+def read_inputs(observation: Any, inputs: Any) -> Array | None:
+    return (
+        None if inputs is None else as_float_array(in_models_order(observation, inputs), "inputs")
+    )
 
 
 def unknown_names(observation: Any, belief: Any) -> Names:
@@ -135,8 +144,10 @@ def read_sensor(
     observation: Observation, like: Float[Array, " n"], inputs: Array | None, count: int
 ) -> Sensor:
     """`like` has the size and the type of the unknown."""
-    if not getattr(observation, "additive", True):
-        raise ValueError("This needs an observation whose noise is additive. Use linear_mmse.")
+    if not getattr(observation, "additive", True) or isinstance(observation.cov, OfState):
+        raise ValueError(
+            "This needs an observation whose noise is additive, and not OfState. Use linear_mmse."
+        )
     fields = _fields(observation, like, inputs, count)
     size = count_outputs(fields)
     part = jax.tree.map(lambda x: x[0], assemble_stage(fields, size))

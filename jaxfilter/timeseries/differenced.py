@@ -17,6 +17,7 @@ from jaxfilter import kernel
 from jaxfilter.core.arrays import product
 from jaxfilter.inference.data import Data
 from jaxfilter.kalman.methods import read_rule
+from jaxfilter.kernel import modes
 from jaxfilter.learning.coordinates import replace_marks
 from jaxfilter.learning.objective import Objective
 from jaxfilter.timeseries import lags
@@ -144,7 +145,7 @@ def learn_corrections(rows: tuple, first_rows: Array, belief: tuple) -> tuple:
     return lax.scan(step, belief, rows)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(modes.jit, static_argnums=(0, 1))
 def _for_each(function: partial, period: int, *arguments: PyTree) -> PyTree:
     count = len(jax.tree.leaves(arguments)[0])
     at_once = None if count < _SERIES_AT_ONCE else math.gcd(count, _SERIES_AT_ONCE)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from jaxfilter.core.arrays import check_count, check_level
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.models.state_space import StateSpaceModel
 from jaxfilter.timeseries.observed import Observed
 from jaxfilter.timeseries.routes import Estimates, General
@@ -25,6 +26,7 @@ Result = TypeVar("Result")
 
 def in_float64(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(function)
+    @unchecked
     def wrapped(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         with jax.enable_x64(True):
             return function(*arguments, **keywords)

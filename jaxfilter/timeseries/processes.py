@@ -6,7 +6,6 @@ Each takes [..., steps] or a pandas Series, and works under `jit`, `vmap` and `g
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxfilter.core.arrays import as_float_array, as_host_floats, check_count, is_traced
 from jaxfilter.core.labels import follow_steps, labels_of, like_first
 from jaxfilter.diagnostics import ChiSquare, portmanteau
+from jaxfilter.kernel import modes
 from jaxfilter.timeseries.calendars import is_pandas, read_calendar
 from jaxfilter.timeseries.gaps import padded_size
 from jaxfilter.timeseries.lags import lengthen
@@ -117,7 +117,7 @@ def _check_lags(lags: int, x: Array) -> int:
     return int(lags)
 
 
-@partial(jax.jit, static_argnames="axis")
+@partial(modes.jit, static_argnames="axis")
 def _average(mean: Array, deviations: Array, axis: int) -> Average:
     seen = ~jnp.isnan(deviations)
     count, squares = seen.sum(axis), jnp.square(jnp.where(seen, deviations, 0)).sum(axis)
@@ -125,13 +125,13 @@ def _average(mean: Array, deviations: Array, axis: int) -> Average:
     return Average(jnp.where(count > 0, mean, jnp.nan), variance, count)
 
 
-@jax.jit
+@modes.jit
 def _scaled(x: Array) -> Array:
     """So that squares stay within float32."""
     return x / lax.stop_gradient(jnp.nanmax(abs(x), -1, keepdims=True))
 
 
-@partial(jax.jit, static_argnames="lags")
+@partial(modes.jit, static_argnames="lags")
 def _correlation(x: Array, y: Array, lags: int) -> Array:
     """A sum is divided by its number of pairs plus its lag, which without gaps is the length."""
     size, shifts = padded_size(x.shape[-1] + lags, 2), np.arange(-lags, lags + 1)
@@ -152,7 +152,7 @@ def _correlation(x: Array, y: Array, lags: int) -> Array:
     return jnp.where(pairs > 0, jnp.clip(found, -1, 1), jnp.nan)
 
 
-@jax.jit
+@modes.jit
 @partial(jnp.vectorize, signature="(n)->(n)")
 def _partials(correlations: Array) -> Array:
     later = correlations[1:]

@@ -17,6 +17,7 @@ from jaxfilter.inference.online import initial_belief
 from jaxfilter.inference.outcome import load, solve
 from jaxfilter.inference.sampling import simulate
 from jaxfilter.kalman.methods import read_rule
+from jaxfilter.kernel import modes
 from jaxfilter.learning.objective import Objective
 from jaxfilter.models.priors import Gaussian
 from jaxfilter.models.state_space import StateSpaceModel
@@ -88,7 +89,7 @@ def draw_from_rest(
     return np.asarray(_draw(spec, params, None, steps, key[None]))[0]
 
 
-@eqx.filter_jit
+@modes.filter_jit
 @eqx.filter_vmap(in_axes=(None, 0, 0))
 def _filter(spec: "Specification", params: dict, y: Array) -> tuple[tuple, Array]:
     found = _solve(spec.build(params), y, "expected", "innovation_cov")
@@ -96,7 +97,7 @@ def _filter(spec: "Specification", params: dict, y: Array) -> tuple[tuple, Array
     return (found["log_likelihood"], predicted), found["status"]
 
 
-@eqx.filter_jit
+@modes.filter_jit
 @eqx.filter_vmap(in_axes=(None, 0, 0, None))
 def _smooth(spec: "Specification", params: dict, y: Array, loadings: Array | None) -> Estimates:
     found = _solve(spec.build(params), y, "smoothed_mean", "smoothed_cov")
@@ -112,7 +113,7 @@ def _smooth(spec: "Specification", params: dict, y: Array, loadings: Array | Non
     return jax.vmap(combine, out_axes=1)(loadings)
 
 
-@eqx.filter_jit
+@modes.filter_jit
 def _draw(spec: "Specification", params: dict, past: Any, steps: int, keys: PRNGKeyArray) -> Array:
     model = spec.build(params)
     if past is None:

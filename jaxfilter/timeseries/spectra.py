@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from jaxfilter.core.arrays import as_float_array, check_count, is_traced, product
 from jaxfilter.core.status import reported, spoil
 from jaxfilter.inference.analysis import without_data
+from jaxfilter.kernel import modes
 from jaxfilter.models.parameters import varies_in_time
 from jaxfilter.models.state_space import StateSpaceModel
 from jaxfilter.timeseries.processes import read_deviations
@@ -57,14 +58,14 @@ def model_spectrum(model: StateSpaceModel, frequencies: Any = None) -> Spectrum:
     return reported(*_model_spectrum(model, as_float_array(frequencies, "frequencies").ravel()))
 
 
-@partial(jax.jit, static_argnames="segment")
+@partial(modes.jit, static_argnames="segment")
 def _welch(x: Array, segment: int) -> Spectrum:
     from jax.scipy.signal import welch  # slow to import
 
     return Spectrum(*welch(x, nperseg=segment, detrend=False))  # type: ignore[arg-type]
 
 
-@jax.jit
+@modes.jit
 def _model_spectrum(model: StateSpaceModel, frequencies: Array) -> tuple[Spectrum, Array]:
     if varies_in_time(model) or not model.is_linear:
         raise ValueError("Only a linear model without PerStep arrays has a spectrum.")

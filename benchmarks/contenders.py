@@ -23,7 +23,7 @@ def with_jaxfilter(work: Workload) -> Callable:
     def run(p: Parameters, ys: jax.Array) -> tuple:
         prior = jf.Gaussian(*p.first_state())
         model = jf.StateSpaceModel(prior, jf.Linear(p.F, p.Q), jf.Linear(p.H, work.sensor_noise(p)))
-        if work.job == "gradient":
+        if work.job in ("likelihood", "gradient"):
             return None, None, jf.log_likelihood(model, ys)
         out = (jf.smooth if work.job == "smooth" else jf.filter)(model, ys)
         return out.mean, out.cov, None

@@ -30,7 +30,7 @@ class Workload:
     """`target` is the speed-up to reach; before JAX 0.12, half of it."""
 
     name: str
-    job: Literal["means", "filter", "smooth", "gradient"]
+    job: Literal["means", "filter", "smooth", "likelihood", "gradient"]
     steps: int
     target: float | None = None
     series: int | None = None
@@ -51,6 +51,8 @@ class Workload:
         def job(p: tuple, ys: jax.Array) -> tuple:
             if self.job == "gradient":
                 return jax.value_and_grad(lambda p: run(p, ys)[2].sum())(p)
+            if self.job == "likelihood":
+                return run(p, ys)[2:]
             return run(p, ys)[: 1 if self.job == "means" else 2]
 
         return jax.jit(jax.vmap(job) if self.own_models else job)

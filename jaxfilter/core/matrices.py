@@ -7,6 +7,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from jaxfilter.core.arrays import product
+
 Scalar: TypeAlias = Float[Array, ""]
 Flag: TypeAlias = Bool[Array, ""]
 Vector: TypeAlias = Float[Array, " rows"]
@@ -27,3 +29,7 @@ def diagonal(matrix: Matrix) -> Vector:
 def widen(matrix: Matrix, columns: int) -> Matrix:
     """Add zero columns on the right, up to `columns`."""
     return jnp.pad(matrix, [(0, 0), (0, columns - matrix.shape[1])])
+
+
+def sandwich(outside: Matrix, inside: Matrix) -> Matrix:
+    return product(outside, inside, outside.T)

@@ -85,7 +85,7 @@ def _run_augmented(
     system: System, names: Names, route: Route, usual: tuple[Array, Outputs] | None = None
 ) -> Outputs:
     """`usual` says which series are alike, and has the outputs of the others."""
-    plan = _plan(system, route)
+    plan = plan_for(system, route)
     plan = plan._replace(schedule=plan.schedule._replace(constant=False), augmented=True)
     stepwise = tuple(x for x in names if x not in (*TOTALS, *SMOOTHED) and not is_gradient(x))
     if system.start.unknowns is not None or (stepwise and {*names} <= {*stepwise, *TOTALS}):
@@ -98,7 +98,7 @@ def _run_augmented(
     others = tuple(name for name in names if name not in stepwise)
 
     def run(directions: System, names: Names) -> Outputs:
-        plan = _plan(directions, Route(directions.rows.y.shape[1], route.dense))
+        plan = plan_for(directions, Route(directions.rows.y.shape[1], route.dense))
         shares = not suits_a_kernel(directions) or (directions.sizes[0] > 8 and not route.dense)
         return (run_shared if shares else run_separately)(directions, plan, names)
 
@@ -116,24 +116,24 @@ def _run_augmented(
 
 
 def _run_usual(system: System, names: Names, route: Route) -> Outputs:
-    plan = _plan(system, route)
+    plan = plan_for(system, route)
     if route.parallel and not route.dense and system.rows.y.shape[1] >= FEWEST_STEPS:
 
         def run_blocks(blocks: System, names: Names) -> Outputs:
             return run_separately(
-                blocks, _plan(blocks, Route(blocks.rows.y.shape[1], False)), names
+                blocks, plan_for(blocks, Route(blocks.rows.y.shape[1], False)), names
             )
 
         return last_steps(run_in_parallel(system, names, run_blocks), plan)
     shared, separately = (partial(run, system, plan, names) for run in (run_shared, run_separately))
-    if not (_shares_covariances(system) and repays_sharing(system)):
+    if not (shares_covariances(system) and repays_sharing(system)):
         return separately()
     if len(system.rows.y) == 1:
         return shared()
     return lax.cond(_have_same_gaps(system.rows.y), shared, kernel.rarely(separately))
 
 
-def _plan(system: System, route: Route) -> Plan:
+def plan_for(system: System, route: Route) -> Plan:
     rows, settles = system.rows, system.rule is None and not route.dense
     constant = settles and all(x.shape[1] == 1 for x in jax.tree.leaves(rows.for_covariances()))
     schedule = Schedule(constant, route.kept if route.kept < rows.y.shape[1] else None)
@@ -141,7 +141,7 @@ def _plan(system: System, route: Route) -> Plan:
     return Plan(schedule, route.dense and system.last_draws is None, system.rule)
 
 
-def _shares_covariances(system: System) -> bool:
+def shares_covariances(system: System) -> bool:
     start = system.start._replace(mean=None, excess=None)  # type: ignore[arg-type]
     return system.rule is None and count_series((system.rows.for_covariances(), start)) == 1
 

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxfilter.core.memory import check_fits
 from jaxfilter.factors.factor import differentiate_densely
+from jaxfilter.inference.changes import changes_in, has_tangents
 from jaxfilter.inference.collapse import is_separated, run_collapsed, run_expanded
 from jaxfilter.inference.routes import Route, run_route
 from jaxfilter.kalman.passes import TOTALS
@@ -100,7 +101,7 @@ class Sweep:
     def jvp(
         self, arguments: System, tangents: Sequence[Array | None], names: Names
     ) -> tuple[Outputs, Outputs]:
-        """The likelihood's tangent comes from the score, and the rest from a dense pass."""
+        """The likelihood's tangent comes from the score, and the rest from a pass of its own."""
         arrays = arguments.by_path()
         moving = {path: t for path, t in zip(arrays, tangents, strict=True) if t is not None}
         # The score does not reach the unknowns that a chunk inherits.
@@ -116,7 +117,11 @@ class Sweep:
             changes["log_likelihood"] = jnp.asarray(
                 sum(_inner_product(outputs[path], moving[path]) for path in scored)
             )
-        if others := tuple(name for name in names if name not in by_score):
+        others = tuple(name for name in names if name not in by_score)
+        if {*others} - {"rejected"} and has_tangents(arguments, others):
+            found = changes_in(others, arguments, moving, jnp.isnan(outputs["log_likelihood"]))
+            changes |= {name: x[:, -self.kept :] for name, x in found.items()}
+        elif others:
 
             def differentiable(values: dict[str, Array]) -> Outputs:
                 return self.run_for_derivatives(arguments.replacing(values), others, outputs)

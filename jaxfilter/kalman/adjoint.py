@@ -58,7 +58,7 @@ def no_information(predicted: Factor, looks_back: bool) -> Information:
 def step_information(
     later: Information, record: Record, row: Rows
 ) -> tuple[Information, Byproducts]:
-    transition, observation = _matrices(record, row)
+    transition, observation = matrices_of(record, row)
     filtered, after_transition = information_before_transition(later, record.lookback, transition)
     earlier, decorrelated, after_observation = information_before_observation(
         filtered, record, observation
@@ -105,7 +105,7 @@ def step_costate(
     later: Vector, record: Record, decorrelated: Vector, row: Rows
 ) -> tuple[Vector, Vector]:
     """The costates of this step's predicted state and of its predicted observation."""
-    transition, observation = _matrices(record, row)
+    transition, observation = matrices_of(record, row)
     filtered = product(transition.T, later)
     return costate_before_observation(filtered, record.gain, decorrelated, observation)
 
@@ -143,5 +143,5 @@ def leak_to_state(lookback: Lookback) -> Matrix | None:
     return None if leak is None else product(leak, lookback.next_basis.T)
 
 
-def _matrices(record: Record, row: Rows) -> tuple[Matrix, Matrix]:
+def matrices_of(record: Record, row: Rows) -> tuple[Matrix, Matrix]:
     return record.matrices or (row.stages[0].matrix, row.stages[1].matrix)

@@ -11,21 +11,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
-from jaxfilter.core.arrays import dotted, product
-from jaxfilter.core.matrices import Matrix, Vector, identity
-from jaxfilter.factors.covariance import Noise
+from jaxfilter.core.arrays import product
+from jaxfilter.core.matrices import Matrix, Vector, identity, sandwich
 from jaxfilter.factors.factor import Factor, finite_covariance, transform
-from jaxfilter.factors.triangle import nudged
 from jaxfilter.kalman import adjoint
 from jaxfilter.kalman.forward import Record
-from jaxfilter.kalman.linearisation import linearise, linearise_observation, needs_belief
-from jaxfilter.kalman.methods import Method
+from jaxfilter.kalman.linearisation import Relinearisation, relinearisations
 from jaxfilter.kalman.recursion import undivided
 from jaxfilter.kalman.round_trip import Backward, round_trip
 from jaxfilter.kalman.score import START_COV, START_MEAN, Y, in_covariance, zero_sums
-from jaxfilter.kalman.system import Curve, Local, Plan, Rows, Stage, System
+from jaxfilter.kalman.system import Curve, Plan, Rows, Stage, System
 
 _UNREAD = (
     "gain.certain",
@@ -71,9 +68,12 @@ def run_feedback(system: System, plan: Plan, names: Collection[str]) -> dict[str
         (later, sums), (row, taped) = state, inputs
         predicted, decorrelated = taped["predicted_mean"], taped["decorrelated"]
         filtered = predicted + product(record.gain.matrix, decorrelated)
-        later, terms = _before_transition(later, method, row, filtered, record, names)
+        assert record.around is not None
+        belief = Factor(record.lookback.basis, record.around.variances)
+        moving, seeing = relinearisations(method, row, belief, record.around.filtered)
+        later, terms = _before_transition(later, moving, row, filtered, record, names)
         later, more = _before_observation(
-            later, method, row, predicted, decorrelated, record, names
+            later, seeing, row, predicted, decorrelated, record, names
         )
         terms = {name: term for name, term in (terms | more).items() if name in names}
         later, terms = adjoint.without_overflow((later, terms), row)
@@ -90,17 +90,16 @@ def run_feedback(system: System, plan: Plan, names: Collection[str]) -> dict[str
 
 
 def _before_transition(
-    later: _Adjoint, method: Method, row: Rows, mean: Vector, record: Record, names: Collection[str]
+    later: _Adjoint,
+    again: Relinearisation,
+    row: Rows,
+    mean: Vector,
+    record: Record,
+    names: Collection[str],
 ) -> tuple[_Adjoint, dict[str, Array]]:
     assert record.around is not None
     part, lookback = row.transition, record.lookback
-    matrix, pull_back = _linearise_again(
-        lambda used, mean, belief: linearise(method, used["transition"], mean, belief),
-        {"transition": part},
-        mean,
-        record.around.filtered,
-        names,
-    )
+    matrix, pull_back = _linearise_again(again, mean, names)
     information, times_cov = adjoint.information_before_transition(
         later.information, lookback, matrix
     )
@@ -114,7 +113,7 @@ def _before_transition(
     )
     back = matrix.T
     earlier = _Adjoint(
-        product(back, later.costate), sources, information, _sandwich(back, later.excess)
+        product(back, later.costate), sources, information, sandwich(back, later.excess)
     )
     if isinstance(part, Curve):
         earlier = _feed_back(
@@ -125,7 +124,7 @@ def _before_transition(
 
 def _before_observation(
     later: _Adjoint,
-    method: Method,
+    again: Relinearisation,
     row: Rows,
     mean: Vector,
     decorrelated: Vector,
@@ -134,16 +133,7 @@ def _before_observation(
 ) -> tuple[_Adjoint, dict[str, Array]]:
     assert record.around is not None
     part, gain, basis = row.observation, record.gain, record.lookback.basis
-    belief = Factor(basis, record.around.variances)
-    matrix, pull_back = _linearise_again(
-        lambda used, mean, belief: linearise_observation(
-            method, used["observation"], mean, belief, used["y"], dense=True
-        ),
-        {"observation": part, "y": row.y},
-        mean,
-        belief if needs_belief(method, part, observes=True) else None,
-        names,
-    )
+    matrix, pull_back = _linearise_again(again, mean, names)
     information, on_decorrelated, times_cov = adjoint.information_before_observation(
         later.information, record, matrix
     )
@@ -155,11 +145,11 @@ def _before_observation(
     pulled = pull_back(
         on_y,
         product(jnp.outer(on_y, sources) - product(recorrelate, times_cov), basis.T),
-        in_covariance(on_y, in_noise + _sandwich(overall, later.excess)),
+        in_covariance(on_y, in_noise + sandwich(overall, later.excess)),
         (~jnp.isnan(row.y)).any(),
     )
     kept = identity(len(mean), mean.dtype) - product(matrix.T, overall)
-    earlier = _Adjoint(costate, sources, information, _sandwich(kept, later.excess))
+    earlier = _Adjoint(costate, sources, information, sandwich(kept, later.excess))
     if isinstance(part, Curve):
         beyond = pulled.mean - product(matrix.T, on_y)
         earlier = _feed_back(earlier, beyond, pulled.cov, basis * record.around.variances)
@@ -167,26 +157,12 @@ def _before_observation(
 
 
 def _linearise_again(
-    make: Callable[[dict, Vector, Noise | None], Local],
-    row: dict[str, PyTree],
-    mean: Vector,
-    belief: Noise | Factor | None,
-    names: Collection[str],
+    again: Relinearisation, mean: Vector, names: Collection[str]
 ) -> tuple[Matrix, Callable[..., _Pulled]]:
-    """The step's matrix, and the map from the gradients in its value, matrix and noise.
-
-    `row` holds the fields of `Rows` that `make` reads.
-    """
-    paths = {f"rows.{dotted(path)}": leaf for path, leaf in jax.tree.leaves_with_path(row)}
-    change = None if belief is None else jnp.zeros_like(belief.basis)
-
-    def local(wanted: dict[str, Array], mean: Vector, change: Matrix) -> PyTree:
-        moved = jax.tree.unflatten(jax.tree.structure(row), (paths | wanted).values())
-        found = make(moved, mean, belief and nudged(belief.basis, belief.weights, change))
-        return found.value, found.matrix, found.noise.cov
-
-    wanted = {path: leaf for path, leaf in paths.items() if path in names}
-    (_, matrix, _), transposed = jax.vjp(local, wanted, mean, change)
+    """The step's matrix, and the map from the gradients in its value, matrix and noise."""
+    wanted = {path: leaf for path, leaf in again.arrays.items() if path in names}
+    change = None if again.belief is None else jnp.zeros_like(again.belief.basis)
+    (_, matrix, _), transposed = jax.vjp(again, wanted, mean, change)
 
     def pull_back(value: Vector, matrix: Matrix, noise: Matrix, used: Array) -> _Pulled:
         # A function need not have a derivative at a step that does not use it.
@@ -210,10 +186,6 @@ def _feed_back(at: _Adjoint, on_mean: Vector, on_cov: Matrix | None, cross: Matr
     return _Adjoint(
         costate, at.sources + shift, at.information._replace(times_cov=times_cov), excess
     )
-
-
-def _sandwich(outside: Matrix, inside: Matrix) -> Matrix:
-    return product(outside, inside, outside.T)
 
 
 def _exists(part: Stage | Curve) -> Array:

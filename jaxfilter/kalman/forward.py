@@ -175,7 +175,11 @@ def _in_halves(dense: bool, names: Collection[str], unread: tuple[str, ...] | No
         assert lookback is not None
         outputs = _covariance_outputs(update, update.filtered, None, names)
         gains = update.gain, step.is_firm(observation, row.observed, update), outputs
-        return following, gains, _keep(Record(update.gain, lookback), unread)
+        around = None
+        if looks_back and "around" not in (unread or ()):
+            cross = finite_covariance(update.filtered, update.sources)
+            around = Around(predicted.weights, None, cross)
+        return following, gains, _keep(Record(update.gain, lookback, None, around), unread)
 
     def mean_step(means: Means, gains: tuple, row: Rows) -> tuple[Means, dict[str, Array]]:
         (means, gains), row = _guarded((means, gains), row, dense)

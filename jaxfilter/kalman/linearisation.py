@@ -1,20 +1,24 @@
 """Make any transition or observation linear near the current belief."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import block_diag
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxfilter.core.angles import wrap
-from jaxfilter.core.arrays import product
-from jaxfilter.core.matrices import Vector
+from jaxfilter.core.arrays import dotted, product
+from jaxfilter.core.matrices import Matrix, Vector
 from jaxfilter.factors.covariance import Noise
-from jaxfilter.factors.triangle import triangle_of_matrix
+from jaxfilter.factors.factor import Factor
+from jaxfilter.factors.triangle import nudged, triangle_of_matrix
 from jaxfilter.kalman import hybrid
 from jaxfilter.kalman.halves import correct, observe
 from jaxfilter.kalman.methods import Method
-from jaxfilter.kalman.system import Curve, Local, Stage
+from jaxfilter.kalman.system import Curve, Local, Rows, Stage
 
 
 def needs_belief(method: Method, part: Stage | Curve, observes: bool) -> bool:
@@ -60,6 +64,55 @@ def linearise_observation(
 
     blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(at, mean))
     return lax.scan(iterate, (mean, blank), length=method.iterations)[0][1]
+
+
+class Relinearisation(NamedTuple):
+    """A recorded step's map, as a function for derivatives to be taken of.
+
+    Attributes:
+        fields: Those of `Rows` that `make` reads.
+        belief: The triangle that it was made around, if it needed one.
+    """
+
+    make: Callable[[dict, Vector, Noise | None], Local]
+    fields: dict[str, PyTree]
+    belief: Noise | Factor | None
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """Under their names in a `System`."""
+        return {f"rows.{dotted(path)}": x for path, x in jax.tree.leaves_with_path(self.fields)}
+
+    @property
+    def bends(self) -> bool:
+        return any(isinstance(x, Curve) for x in self.fields.values())
+
+    def __call__(self, arrays: dict[str, Array], mean: Vector, change: Matrix | None) -> tuple:
+        """The value, the matrix and the noise, with those arrays and a `change` in the belief."""
+        fields = jax.tree.unflatten(
+            jax.tree.structure(self.fields), (self.arrays | arrays).values()
+        )
+        belief = self.belief and nudged(self.belief.basis, self.belief.weights, change)
+        found = self.make(fields, mean, belief)
+        return found.value, found.matrix, found.noise.cov
+
+
+def relinearisations(
+    method: Method, row: Rows, predicted: Factor, filtered: Noise | None
+) -> tuple[Relinearisation, Relinearisation]:
+    """Of the transition and of the observation."""
+
+    def move(fields: dict, mean: Vector, belief: Noise | None) -> Local:
+        return linearise(method, fields["transition"], mean, belief)
+
+    def see(fields: dict, mean: Vector, belief: Noise | None) -> Local:
+        return linearise_observation(method, fields["observation"], mean, belief, fields["y"], True)
+
+    around = predicted if needs_belief(method, row.observation, observes=True) else None
+    return (
+        Relinearisation(move, {"transition": row.transition}, filtered),
+        Relinearisation(see, {"observation": row.observation, "y": row.y}, around),
+    )
 
 
 def _linearise_function(method: Method, part: Curve, mean: Vector, belief: Noise | None) -> Local:

@@ -60,7 +60,7 @@ def run_score(system: System, plan: Plan, names: Collection[str]) -> dict[str, A
         information = adjoint.no_information(predicted, looks_back)
         return information, _Carry(costate, sources if looks_back else None, sums)
 
-    unread = ["gain.certain", "gain.log_normaliser", "lookback.reversal.residual"]
+    unread = ["gain.certain", "gain.log_normaliser", "lookback.reversal.residual", "around"]
     if not looks_back:
         unread.append("lookback")
     elif not plan.dense:

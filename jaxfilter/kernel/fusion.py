@@ -21,7 +21,7 @@ _is_rare = contextvars.ContextVar("is_rare", default=False)
 
 
 def fuse(
-    function: Callable, steps: int | Sequence[int] = (), *, derivatives: bool = True
+    function: Callable, steps: int | Sequence[int] = (), *, derivatives: bool | Callable = True
 ) -> Callable:
     """`function`, as one machine kernel that also takes in any `vmap` or derivative around it.
 
@@ -33,6 +33,7 @@ def fuse(
         steps: The positions of the arguments whose arrays all have a row for each step. That
             number is read at run time, so another length generates no new code.
         derivatives: If False they are left to XLA, for a function whose own would be too long.
+            If a function, one with the same values that is differentiated in its place.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -59,8 +60,11 @@ def fuse(
             task, results = _trace(function, name, layout, types, bool(jax.enable_x64.value))
         except UnsupportedError as error:
             routes.announce(name, str(error))
-            return function(*arguments)
-        task = dataclasses.replace(task, has_derivatives=derivatives, is_rare=_is_rare.get())
+            return (derivatives if callable(derivatives) else function)(*arguments)
+        task = dataclasses.replace(task, has_derivatives=bool(derivatives), is_rare=_is_rare.get())
+        if callable(derivatives):
+            twin = dataclasses.replace(task, rule=_twin_leaves, sources=(derivatives, layout))
+            task = dataclasses.replace(task, twin=twin)
         return results.unflatten(primitive.call(task, arrays, [()] * len(arrays)))
 
     return fused
@@ -97,6 +101,10 @@ def _apply(function: Callable, layout: tuple, arrays: Sequence[Array]) -> Any:
 
 def _leaves(function: Callable, arrays: Sequence[Array]) -> list[Array]:
     return jax.tree.leaves(function([*arrays]))
+
+
+def _twin_leaves(function: Callable, layout: tuple, arrays: Sequence[Array]) -> list[Array]:
+    return jax.tree.leaves(_apply(function, layout, arrays))
 
 
 @functools.lru_cache(256)

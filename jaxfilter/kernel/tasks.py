@@ -36,7 +36,10 @@ class Type(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """`rule(*sources, arrays)` gives the outputs. If it `has_derivatives`, they are tasks too."""
+    """`rule(*sources, arrays)` gives the outputs. If it `has_derivatives`, they are tasks too.
+
+    A `twin` has the same values, and is differentiated in its place.
+    """
 
     name: str
     inputs: tuple[Type, ...]
@@ -45,6 +48,7 @@ class Task:
     sources: tuple
     has_derivatives: bool = True
     is_rare: bool = False
+    twin: "Task | None" = None
 
     def __call__(self, *arrays: Array) -> list[Array]:
         return list(self.rule(*self.sources, arrays))
@@ -82,6 +86,9 @@ def keeping(task: Task, used: Sequence[bool]) -> Task:
         return task
     if task.rule is _tangent:
         return tangent(keeping(task.sources[0], used), task.sources[1])
+    if task.twin is not None:
+        plain = keeping(dataclasses.replace(task, twin=None), used)
+        return dataclasses.replace(plain, twin=keeping(task.twin, used))
     if task.rule is _kept:
         task, earlier = task.sources
         used = merged(earlier, used, itertools.repeat(False))
@@ -91,17 +98,18 @@ def keeping(task: Task, used: Sequence[bool]) -> Task:
 
 def tangent(task: Task, moving: Mask) -> Task:
     """From the inputs, and the tangents of those that move, to the outputs' tangents."""
+    task = task.twin or task
     inputs = *task.inputs, *(Type(*x[:2]) for x in chosen(task.inputs, moving))
     return Task(f"jvp({task})", inputs, task.outputs, _tangent, (task, moving), True, task.is_rare)
 
 
 def transposed(task: Task, linear: Mask, given: Mask) -> Task:
     """From the other inputs, and the `given` cotangents, to those of the `linear` inputs."""
-    task = keeping(task, given)
+    twin, task = task.twin and transposed(task.twin, linear, given), keeping(task, given)
     inputs = *chosen(task.inputs, inverse(linear)), *task.outputs
     outputs = tuple(Type(*x[:2]) for x in chosen(task.inputs, linear))
     name = f"transpose({task})"
-    return Task(name, inputs, outputs, _transposed, (task, linear), True, task.is_rare)
+    return Task(name, inputs, outputs, _transposed, (task, linear), True, task.is_rare, twin)
 
 
 def _kept(task: Task, used: Mask, arrays: Sequence[Array]) -> tuple:

@@ -142,7 +142,8 @@ def report(name: str, dtype: str) -> str:
     )
     times = [f"{warm[x] * 1e3:,.1f}" if x in warm else "–" for x in LINEAR]
     verdict = f"{speed_up:.1f}×", f"{target}×{' missed' * (speed_up < target)}"
-    return f"| {' | '.join([name, *times, *verdict])} | {first['jaxfilter']:.1f} / {first['dynamax']:.1f} |"
+    firsts = f"{first['jaxfilter']:.1f} / {first['dynamax']:.1f}"
+    return f"| {' | '.join([name, *times, *verdict, firsts])} |"
 
 
 def main() -> None:

@@ -206,7 +206,7 @@ def _smoother_step(
     )
     information, found = adjoint.step_information(later.information, record, row)
     assert found.times_cov is not None and later.information.times_cov is not None
-    # How the estimate of z responds to a push on the next state, and on the decorrelated innovation.
+    # How the estimate of z responds to a push on the next state, and to one on the innovation.
     to_push, to_innovation = (x.T for x in found.times_cov)
     costate, _ = adjoint.step_costate(later.costate, record, decorrelated, row)
     before_move = product(later.costate, moves)

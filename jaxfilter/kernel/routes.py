@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxfilter.kernel import program
 from jaxfilter.kernel.graph import UnsupportedError
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.kernel.streams import STEPS
 from jaxfilter.kernel.tasks import Mask, Task, Type, sized
 
@@ -142,6 +143,7 @@ def _fault_of(platform: str) -> str | None:
     ending = last + last * (last > limit)
     expected = np.stack([ending + first * (first > limit), ending], 1)
 
+    @unchecked
     def run() -> bool:
         kernel: Any = _compiled(task, ((True,), (False,)), 1, platform)
         if isinstance(kernel, str):

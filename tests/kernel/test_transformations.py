@@ -15,6 +15,7 @@ from jax.sharding import AxisType
 
 from jaxfilter import kernel
 from jaxfilter.kernel import cpu, program, routes
+from jaxfilter.kernel.handler import define_handler
 from tests.helpers import ROOT
 from tests.kernel.helpers import agrees, same, with_gradient
 
@@ -202,6 +203,8 @@ def test_the_persistent_cache_serves_another_process(tmp_path):
     script = """
 import sys, jax, jax.numpy as jnp
 from jaxfilter import kernel
+from jaxfilter.kernel import cpu
+from jaxfilter.kernel.handler import define_handler
 for name in sys.argv[1:]:
     function = lambda x: getattr(jnp, name)(x).sum()
     print(jax.jit(jax.grad(kernel.fuse(function)))(1.0))
@@ -218,3 +221,30 @@ for name in sys.argv[1:]:
 
     first = run("sin", "exp")
     assert first[1] and run("exp", "sin") == first
+
+
+def test_a_rare_branch_is_compiled_only_when_it_is_taken(monkeypatch):
+    written = []
+    monkeypatch.setattr(cpu, "define_handler", lambda *x: (written.append(1), define_handler(*x)))
+    rare = kernel.rarely(kernel.fuse(lambda x: jnp.cumsum(x * x)))
+    run = jax.jit(lambda x: jax.lax.cond(x[0] > 0, rare, jnp.negative, x))
+    kernel.explain(kernel.fuse(jnp.sin), 1.0)  # so that the trial kernel is not counted
+    written.clear()
+    same(run(jnp.array([-1.0, 2])), jnp.array([1.0, -2]))
+    assert not written
+    for _ in range(2):
+        same(run(jnp.array([1.0, 2])), jnp.array([1.0, 5]))
+    assert len(written) == 1
+
+
+def test_a_twin_is_differentiated_in_a_function_s_place():
+    def frozen(x, change):
+        return jax.lax.stop_gradient(jnp.cos(x)) * change
+
+    fused = kernel.fuse(frozen, derivatives=lambda x, change: jnp.cos(x) * change)
+    same(jax.grad(fused)(0.5, 2.0), -2 * jnp.sin(0.5))
+
+    def transposed(x):
+        return jax.linear_transpose(lambda change: fused(x, change), 1.0)(2.0)[0]
+
+    same(jax.grad(transposed)(0.5), -2 * jnp.sin(0.5))

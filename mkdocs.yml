@@ -28,6 +28,7 @@ nav:
       - Consistency and faults: diagnostics.md
   - Learning:
       - Fits: learning.md
+      - Training through a filter: training.md
       - Results and saving: results.md
   - Time series:
       - SARIMAX: sarimax.md

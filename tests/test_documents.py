@@ -17,6 +17,7 @@ EXAMPLES = {
     "nile": r"converged +True.*likelihood +-632\.545.*cov +1469\..*cov +15098\.",
     "track_noise": r"converged +True.*guessed noise: position error 1\.[89].*error 0\.[89]",
     "neural_transition": r"before training 1\..*after training 0\.[01]",
+    "encoder": r"one variance: held-out error 0\.[34].*per frame: held-out error 0\.1",
     "em": r"EM alone: -632\.54.*Adam: -632\.54.*L-BFGS: -632\.54",
     "airline": r"likelihood +244\.696.*p-value 0\.3.*1961-01-01 +450\.0",
     "radar": r"error 6\d\..*error 3\d\..*error 1\d\.",

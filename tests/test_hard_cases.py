@@ -16,6 +16,7 @@ from tests.helpers import ROOT, all_fields, covariance, dense_model, stable, wit
 
 FOLDER = ROOT.parent / "shared/hard_cases"
 needs_cases = pytest.mark.skipif(not FOLDER.exists(), reason="../shared/hard_cases is absent")
+MOMENTS = "mean", "cov", "smoothed_mean", "smoothed_cov"
 METHODS = {"kalman": None, "extended": jf.Extended(), "unscented": jf.Unscented()}
 
 
@@ -179,7 +180,7 @@ def test_random_cases_of_the_same_kinds():
         model = build(case)
         expected, slopes = oracle.answers(model, ys), {}
         # Each matrix times its gradient has no units.
-        for field in ("transition", "observation"):
+        for field in ("transition", "observation", *["prior"] * (kind is wide_prior)):
             direction = jax.tree.map(np.zeros_like, model)
             getattr(direction, field).cov[:] = getattr(model, field).cov
             slopes[field] = oracle.derivatives((model, ys), (direction, np.zeros_like(ys)))
@@ -200,6 +201,30 @@ def compare(model, ys, expected, slopes, tolerance):
     assert abs(found["log_likelihood"] - expected["log_likelihood"]) <= tolerance * ys.size**0.5
 
     gradient = jax.grad(jf.log_likelihood)(model, ys)
-    for field, true in slopes.items():
+    for field in "transition", "observation":
+        true = slopes[field]
         slope = np.vdot(getattr(gradient, field).cov, getattr(model, field).cov)
         assert abs(slope - true["log_likelihood"]) <= tolerance * (1 + abs(true["log_likelihood"]))
+
+    # Each entry of the moments has a weight of about one over its own spread.
+    for name in MOMENTS:
+        std = np.sqrt(variances(expected[name.replace("mean", "cov")]))
+        scale = std if name.endswith("mean") else std[..., None] * std[:, None]
+        weights = {x: np.zeros_like(found[x]) for x in MOMENTS}
+        weights[name] += np.cos(np.arange(scale.size)).reshape(scale.shape) / scale
+        gradient = pulled_back(model, ys, weights)
+        for field, true in slopes.items():
+            slope, terms = (
+                np.vdot(getattr(gradient, field).cov, getattr(model, field).cov),
+                weights[name] * true[name],
+            )
+            assert abs(slope - terms.sum()) <= tolerance * (1 + abs(terms).sum()), (name, field)
+
+
+@jax.jit
+def pulled_back(model, ys, weights):
+    def loss(model):
+        fields = all_fields(model, ys)
+        return sum((fields[name] * x).sum() for name, x in weights.items())
+
+    return jax.grad(loss)(model)

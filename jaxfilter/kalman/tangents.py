@@ -79,7 +79,8 @@ class _Smoothed(NamedTuple):
 
 def run_tangents(system: System, changes: Outputs, plan: Plan, names: Collection[str]) -> Outputs:
     """The tangents of the outputs in `names`, from the `changes` in arrays of the system."""
-    forward = run_forward(begin(system.start, plan), system.rows, plan, _TAPED, unread=())
+    beginning = begin(system.start, plan)
+    forward = run_forward(beginning, system.rows, plan, _TAPED, unread=())
     per_row = {path: x for path, x in changes.items() if path.startswith("rows.")}
     varying, constant = split((system.rows, per_row))
     scanned = varying, forward.tape.records, forward.outputs
@@ -97,7 +98,9 @@ def run_tangents(system: System, changes: Outputs, plan: Plan, names: Collection
         return _smoother_step(later, scanned[1], row, record, taped["decorrelated"], names)
 
     zeros = jnp.zeros_like(forward.state.basis)
-    first = _Change(changes.get(START_MEAN, zeros[0]), zeros, changes.get(START_COV, zeros))
+    first = _Change(changes.get(START_MEAN, zeros[0]), zeros, zeros)
+    if START_COV in changes:
+        first = _in_the_prior(first.mean, changes[START_COV], beginning[0])
     steps, outputs = lax.scan(there, first, scanned)[1]
     if not any(name in SMOOTHED for name in names):
         return outputs
@@ -105,6 +108,16 @@ def run_tangents(system: System, changes: Outputs, plan: Plan, names: Collection
     information = adjoint.no_information(forward.state, looks_back=True)
     last = _Smoothed(information, zeros[0], zeros[0], sources, zeros[0], zeros)
     return outputs | lax.scan(back, last, (scanned, steps), reverse=True)[1]
+
+
+def _in_the_prior(mean: Vector, cov: Matrix, prior: Factor) -> _Change:
+    """A change in a variance stretches the basis, which keeps its digits however wide it is."""
+    whole = finite_covariance(prior)
+    precisions = reciprocal(diagonal(whole))
+    stretch = diagonal(cov) * precisions / 2
+    is_done = identity(len(cov), bool) & (precisions > 0)
+    rest = jnp.where(is_done, 0, cov - _twice(stretch[:, None] * whole))
+    return _Change(mean, stretch[:, None] * prior.basis, rest)
 
 
 def _filter_step(

@@ -20,6 +20,7 @@ from jaxfilter.factors.covariance import factored
 from jaxfilter.factors.operations import condition
 from jaxfilter.inference.results import Filtered, Moments, UpdateInfo
 from jaxfilter.kernel import modes
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.models.functions import as_angles
 from jaxfilter.models.priors import Gaussian
 
@@ -36,15 +37,18 @@ class ChiSquare(eqx.Module):
     degrees: Int[Array, "..."]
 
     @property
+    @unchecked
     def p_value(self) -> Float[Array, "..."]:
         """The probability of a larger statistic."""
         return gammaincc(self.degrees.astype(self.statistic.dtype) / 2, self.statistic / 2)
 
+    @unchecked
     def bounds(self, level: float = 0.95) -> tuple[Array, Array]:
         """The central interval. Above it a filter is overconfident, and below it too cautious."""
         check_level("level", level)
         return self._exceeded_with((1 + level) / 2), self._exceeded_with((1 - level) / 2)
 
+    @unchecked
     def limit(self, level: float = 0.99) -> Float[Array, "..."]:
         """What a statistic stays under with this probability: a threshold for an alarm."""
         check_level("level", level)
@@ -54,6 +58,7 @@ class ChiSquare(eqx.Module):
         """Pool independent statistics, such as those of several series."""
         return _tested(self._or_zero().sum(axis), self.degrees.sum(axis))
 
+    @unchecked
     def window(self, steps: int) -> "ChiSquare":
         """Pool each step with those just before it, which finds a small but lasting fault."""
         steps, ones = check_count("steps", steps), (1,) * (self.degrees.ndim - 1)

@@ -5,7 +5,8 @@ import graphlib
 
 from tests.helpers import ROOT
 
-LAYERS = "kernel core factors models kalman inference diagnostics learning static timeseries plot"
+LAYERS = """kernel core factors models kalman montecarlo inference diagnostics learning static
+timeseries plot"""
 
 
 def imports():

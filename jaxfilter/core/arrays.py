@@ -154,6 +154,7 @@ def normal_quantile(level: Any) -> Array:
     return -ndtri((1 - level) / 2)
 
 
+@unchecked
 def central_interval(mean: Array, std: Array, level: Any) -> tuple[Array, Array]:
     half_width = normal_quantile(level).astype(mean.dtype) * std
     return mean - half_width, mean + half_width

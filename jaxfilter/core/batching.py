@@ -11,7 +11,7 @@ from jaxfilter import kernel
 from jaxfilter.core import xla
 
 
-def pick(tree: PyTree, index: Array) -> PyTree:
+def pick(tree: PyTree, index: Array | int) -> PyTree:
     """One entry along the first axis, which has length 1 for an array that all share."""
     return jax.tree.map(lambda x: x[index if len(x) > 1 else 0], tree)
 

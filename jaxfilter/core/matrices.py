@@ -33,3 +33,7 @@ def widen(matrix: Matrix, columns: int) -> Matrix:
 
 def sandwich(outside: Matrix, inside: Matrix) -> Matrix:
     return product(outside, inside, outside.T)
+
+
+def with_transpose(matrix: Matrix) -> Matrix:
+    return matrix + matrix.T

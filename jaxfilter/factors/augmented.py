@@ -21,6 +21,7 @@ from jaxfilter.core.repetition import anywhere
 from jaxfilter.core.rounding import drop_noise, epsilon, reciprocal, root
 from jaxfilter.factors.factor import Factor, add, covariance, diffuse_factor, variances
 from jaxfilter.factors.operations import Gain, condition
+from jaxfilter.kernel import modes
 
 
 class Unknowns(NamedTuple):
@@ -86,7 +87,7 @@ def solve_if_pending(unknowns: Unknowns) -> Solution:
     return lax.cond(anywhere(unknowns.are_pending), solve, lambda _: zeros, unknowns)
 
 
-@jax.jit
+@modes.jit
 @partial(jnp.vectorize, signature="(n,n),(e,n)->(n),(n,n)")
 def moments(directions: Array, evidence: Array) -> tuple[Array, Array]:
     """The mean and covariance of `directions`·δ."""

@@ -12,16 +12,12 @@ from jaxfilter import kernel
 from jaxfilter.core.batching import for_each
 from jaxfilter.inference.collapse import is_separated
 from jaxfilter.inference.routes import Route, plan_for, shares_covariances
-from jaxfilter.inference.series import repays_sharing, suits_a_kernel
-from jaxfilter.kalman.passes import run_passes
+from jaxfilter.inference.series import LARGEST_IN_LANES, repays_sharing, suits_a_kernel
+from jaxfilter.kalman.passes import WITH_TANGENTS, run_passes, run_tangents
 from jaxfilter.kalman.recursion import Schedule, merge
 from jaxfilter.kalman.score import is_gradient
 from jaxfilter.kalman.system import Plan, System
-from jaxfilter.kalman.tangents import WITH_TANGENTS, run_tangents
 from jaxfilter.kernel.routines import Names, Outputs, count_series
-
-# With more states, sharing the covariances of a dense pass gains more than a kernel does.
-_LARGEST_UNSHARED = 8
 
 
 def has_tangents(system: System, names: Names) -> bool:
@@ -29,12 +25,13 @@ def has_tangents(system: System, names: Names) -> bool:
     fades = getattr(system.rows.transition, "forgetting", None) is not None
     if system.start.is_diffuse or system.last_draws is not None or fades or is_separated(system):
         return False
+    # With many states, sharing the covariances of a dense pass gains more than a kernel does.
     shares = shares_covariances(system) and repays_sharing(system)
     return (
         {*names} <= WITH_TANGENTS
         and suits_a_kernel(system)
         and all(function.mode == "forward" for function in system.rows.functions)
-        and not (shares and max(system.sizes) > _LARGEST_UNSHARED)
+        and not (shares and max(system.sizes) > LARGEST_IN_LANES)
     )
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxfilter import kernel
 from jaxfilter.core.batching import pick
 from jaxfilter.inference.series import (
+    LARGEST_IN_LANES,
     last_steps,
     repays_sharing,
     run_separately,
@@ -99,7 +100,8 @@ def _run_augmented(
 
     def run(directions: System, names: Names) -> Outputs:
         plan = plan_for(directions, Route(directions.rows.y.shape[1], route.dense))
-        shares = not suits_a_kernel(directions) or (directions.sizes[0] > 8 and not route.dense)
+        is_large = directions.sizes[0] > LARGEST_IN_LANES and not route.dense
+        shares = is_large or not suits_a_kernel(directions)
         return (run_shared if shares else run_separately)(directions, plan, names)
 
     def regress(index: Array) -> Outputs:

@@ -15,7 +15,6 @@ from jaxfilter.factors.factor import draw
 from jaxfilter.inference.assembly import assemble, blank_data, prepare
 from jaxfilter.inference.compiling import jit_for_recent_shapes
 from jaxfilter.inference.data import Clock, Data, read_data, read_schedule
-from jaxfilter.inference.drawing import move, moved
 from jaxfilter.inference.inputs import Inputs
 from jaxfilter.inference.outcome import add_trouble, explain, load, solve
 from jaxfilter.inference.results import Simulation
@@ -27,6 +26,7 @@ from jaxfilter.kalman.system import Curve, Rows, Stage, System
 from jaxfilter.kernel import modes
 from jaxfilter.models.priors import Diffuse
 from jaxfilter.models.state_space import StateSpaceModel
+from jaxfilter.montecarlo.drawing import move, moved
 
 
 def simulate(

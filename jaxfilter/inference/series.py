@@ -21,7 +21,7 @@ _TAPED_MATRICES = 6
 _MOST_TAPED_ON_A_CPU, _MOST_TAPED_ON_A_GPU = 1 << 24, 1 << 29
 # A settled step is so quick that fresh memory for its tape would take most of the time.
 _MOST_TAPED_IF_SETTLED = 1 << 22
-_SERIES_IN_PROGRESS, _LARGEST_IN_LANES = 32, 8
+_SERIES_IN_PROGRESS, LARGEST_IN_LANES = 32, 8
 # Sharing compiles a second route, for unequal gaps. It gains with the series and with the size.
 _FEWEST_SERIES_TO_SHARE, _LEAST_WORK_TO_SHARE, _LARGEST_UNSHARED = 16, 8000, 2
 
@@ -55,7 +55,7 @@ def run_separately(system: System, plan: Plan, names: Names) -> Outputs:
     if (fuses := suits_a_kernel(system)) and _fits_one_kernel(system, plan, names, taped):
         whole = plan._replace(schedule=plan.schedule._replace(kept=None))
         return last_steps(for_each(partial(_in_one_kernel, whole, names), system), plan)
-    in_turn = _size(system) > _LARGEST_IN_LANES and xla.on_cpu() and not system.rows.functions
+    in_turn = _size(system) > LARGEST_IN_LANES and xla.on_cpu() and not system.rows.functions
     plan = plan._replace(schedule=plan.schedule._replace(fused=fuses))
     return _loop_by_loop(system, plan, names, taped * (1 if in_turn else series), in_turn)
 
@@ -114,5 +114,5 @@ def _fits_one_kernel(system: System, plan: Plan, names: Names, taped: int) -> bo
     if not xla.on_cpu():
         return series * entries <= _MOST_TAPED_ON_A_GPU
     settles = plan.schedule.constant and series < _FEWEST_SERIES_TO_SHARE
-    in_progress = min(series, _SERIES_IN_PROGRESS if _size(system) <= _LARGEST_IN_LANES else 2)
+    in_progress = min(series, _SERIES_IN_PROGRESS if _size(system) <= LARGEST_IN_LANES else 2)
     return in_progress * entries <= (_MOST_TAPED_IF_SETTLED if settles else _MOST_TAPED_ON_A_CPU)

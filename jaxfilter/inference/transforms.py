@@ -14,7 +14,6 @@ from jaxfilter.core.status import first_of, reported
 from jaxfilter.factors.factor import covariance, differentiate_densely, finite_covariance
 from jaxfilter.factors.triangle import triangle_of
 from jaxfilter.inference.assembly import assemble, blank_data, prepare
-from jaxfilter.inference.drawing import drawn, moments, move
 from jaxfilter.inference.outcome import explain
 from jaxfilter.inference.results import Transformed
 from jaxfilter.kalman.halves import push
@@ -26,6 +25,7 @@ from jaxfilter.models.linear import Linear
 from jaxfilter.models.nonlinear import Nonlinear
 from jaxfilter.models.priors import Gaussian
 from jaxfilter.models.state_space import StateSpaceModel
+from jaxfilter.montecarlo.drawing import drawn, moments, move
 
 
 class MonteCarlo(eqx.Module):

@@ -56,8 +56,6 @@ class _Pulled(NamedTuple):
 
 def run_feedback(system: System, plan: Plan, names: Collection[str]) -> dict[str, Array]:
     """As `run_score`, for a system with a rule."""
-    assert plan.rule is not None
-    method = plan.rule.method
 
     def turn(predicted: Factor) -> tuple[tuple, None]:
         zeros = jnp.zeros_like(predicted.basis)
@@ -70,7 +68,7 @@ def run_feedback(system: System, plan: Plan, names: Collection[str]) -> dict[str
         filtered = predicted + product(record.gain.matrix, decorrelated)
         assert record.around is not None
         belief = Factor(record.lookback.basis, record.around.variances)
-        moving, seeing = relinearisations(method, row, belief, record.around.filtered)
+        moving, seeing = relinearisations(plan.method, row, belief, record.around.filtered)
         later, terms = _before_transition(later, moving, row, filtered, record, names)
         later, more = _before_observation(
             later, seeing, row, predicted, decorrelated, record, names

@@ -1,7 +1,8 @@
 """Make any transition or observation linear near the current belief."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxtyping import Array, PyTree
 
 from jaxfilter.core.angles import wrap
 from jaxfilter.core.arrays import dotted, product
-from jaxfilter.core.matrices import Matrix, Vector
+from jaxfilter.core.matrices import Vector
 from jaxfilter.factors.covariance import Noise
 from jaxfilter.factors.factor import Factor
 from jaxfilter.factors.triangle import nudged, triangle_of_matrix
@@ -66,7 +67,8 @@ def linearise_observation(
     return lax.scan(iterate, (mean, blank), length=method.iterations)[0][1]
 
 
-class Relinearisation(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Relinearisation:
     """A recorded step's map, as a function for derivatives to be taken of.
 
     Attributes:
@@ -87,7 +89,7 @@ class Relinearisation(NamedTuple):
     def bends(self) -> bool:
         return any(isinstance(x, Curve) for x in self.fields.values())
 
-    def __call__(self, arrays: dict[str, Array], mean: Vector, change: Matrix | None) -> tuple:
+    def __call__(self, arrays: dict[str, Array], mean: Vector, change: Any) -> tuple:
         """The value, the matrix and the noise, with those arrays and a `change` in the belief."""
         fields = jax.tree.unflatten(
             jax.tree.structure(self.fields), (self.arrays | arrays).values()

@@ -19,7 +19,7 @@ from jaxfilter.core.matrices import Mask, Matrix, Scalar, Vector
 from jaxfilter.factors.augmented import Unknowns
 from jaxfilter.factors.covariance import Noise, from_flat
 from jaxfilter.factors.factor import Factor, add, diffuse_factor
-from jaxfilter.kalman.methods import Linearised, Method, Rule, Spread, linearise_with
+from jaxfilter.kalman.methods import Linearised, Method, Rule, Spread, linearise_with, read_rule
 from jaxfilter.kalman.recursion import Schedule
 
 Tree = TypeVar("Tree")
@@ -96,7 +96,7 @@ class Integration(eqx.Module):
     max_dt: float | None = eqx.field(static=True)
 
 
-class Scatter(NamedTuple):
+class Scatter(eqx.Module):
     """A covariance as a function of the state, flat: a matrix, its diagonal or a number."""
 
     function: Traced
@@ -243,3 +243,7 @@ class Plan(NamedTuple):
     rule: Rule | None
     augmented: bool = False
     segments: int = 1
+
+    @property
+    def method(self) -> Method:
+        return (self.rule or read_rule(None)).method

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxfilter.core.arrays import as_float_array, check_shape, is_traced
 from jaxfilter.core.labels import axes_of, follow, hold_labels
 from jaxfilter.core.rounding import epsilon
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.models.parameters import Marked
 
 # How far a logarithm and an angle may move in one step.
@@ -60,6 +61,7 @@ class Mark(Marked):
         cells, grid = self._cells(), self._to_grid(value).ravel()
         return grid if np.array_equal(cells, np.arange(grid.size)) else grid[cells]
 
+    @unchecked
     def at(self, coordinates: Float[Array, " count"]) -> Float[Array, "..."]:
         """The value at these coordinates."""
         cells, sources = self._cells(), np.zeros(self.value.size, int)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxfilter.core.arrays import is_traced, normal_quantile
 from jaxfilter.kernel import modes
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.learning import tables
 from jaxfilter.learning.coordinates import marks_in, names_in, replace_marks
 from jaxfilter.learning.loop import Stop
@@ -80,6 +81,7 @@ class Fit(eqx.Module):
         return jnp.asarray(np.asarray(self._history)[..., : np.max(self.steps) + 1])
 
     @property
+    @unchecked
     def standard_errors(self) -> PyTree:
         """Like `params`, from the Hessian: 0 for what is not learned, NaN with a caveat."""
         return self._like_params(self._errors, jnp.zeros_like)
@@ -90,10 +92,12 @@ class Fit(eqx.Module):
         return self._like_params(self._caveats, lambda x: jnp.zeros_like(x, jnp.int32))
 
     @property
+    @unchecked
     def aic(self) -> Float[Array, "*batch"]:
         return 2 * self.parameter_count - 2 * self.log_likelihood
 
     @property
+    @unchecked
     def bic(self) -> Float[Array, "*batch"]:
         observations = jnp.asarray(self.observations, jnp.result_type(self.log_likelihood))
         return self.parameter_count * jnp.log(observations) - 2 * self.log_likelihood

@@ -15,6 +15,7 @@ from jaxfilter.core.rounding import root
 from jaxfilter.core.status import Status, first_of, flag, reported, spoil
 from jaxfilter.inference.assembly import cast
 from jaxfilter.kernel import modes
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.models.functions import as_function
 from jaxfilter.models.priors import Gaussian
 from jaxfilter.static import gaussian
@@ -57,10 +58,12 @@ class Assessment(eqx.Module):
     status: Int[Array, ""]
 
     @property
+    @unchecked
     def mean_square(self) -> Float[Array, "n n"]:
         return self.cov + self.bias[..., None] * self.bias[..., None, :]
 
     @property
+    @unchecked
     def bias_error(self) -> Float[Array, " n"]:
         """The standard error of `bias`."""
         trials = self.errors.shape[-2] - self.failures[..., None]

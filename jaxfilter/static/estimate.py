@@ -8,6 +8,7 @@ from jaxtyping import Array, Int
 from jaxfilter.core.arrays import central_interval, check_level, is_traced
 from jaxfilter.core.quantiles import student_quantile
 from jaxfilter.kernel import modes
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.models.priors import Gaussian
 
 _AS_GOOD_AS_INFINITE = 1e16
@@ -31,6 +32,7 @@ class Estimate(Gaussian):
         super().__init__(mean, cov)
         self.status, self.degrees = status, degrees
 
+    @unchecked
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The ends of each component's central interval, by Student's t if it has `degrees`."""
         if self.degrees is None or not (is_traced(self.degrees) or np.any(self.degrees)):

@@ -20,7 +20,6 @@ from jaxfilter.core.rounding import reciprocal, root
 from jaxfilter.core.status import Status, first_of, flag, reported, spoil
 from jaxfilter.inference.assembly import cast
 from jaxfilter.inference.data import Data
-from jaxfilter.inference.drawing import moments
 from jaxfilter.inference.fields import or_number
 from jaxfilter.inference.outcome import load, solve
 from jaxfilter.inference.stages import matrix_shape
@@ -30,6 +29,7 @@ from jaxfilter.models.linear import Linear
 from jaxfilter.models.parameters import PerStep, varies_in_time, without_marks
 from jaxfilter.models.priors import Gaussian
 from jaxfilter.models.state_space import StateSpaceModel
+from jaxfilter.montecarlo.drawing import moments
 from jaxfilter.static import gaussian
 from jaxfilter.static.estimate import Estimate
 from jaxfilter.static.gauss_newton import minimise

@@ -24,13 +24,13 @@ from jaxfilter.core.status import Status, first_of, flag, reported, spoil
 from jaxfilter.factors.covariance import Noise, factor_diagonal
 from jaxfilter.factors.factor import differentiate_densely, finite_covariance
 from jaxfilter.inference.assembly import common_type
-from jaxfilter.inference.drawing import drawn
 from jaxfilter.inference.fields import factor_rows, or_number
 from jaxfilter.kalman.halves import correct, observe
 from jaxfilter.kalman.system import Stage
 from jaxfilter.kernel import modes
 from jaxfilter.models.parameters import without_marks
 from jaxfilter.models.priors import Gaussian
+from jaxfilter.montecarlo.drawing import drawn
 from jaxfilter.static.rows import (
     in_blocks,
     in_range,

@@ -23,6 +23,7 @@ from jaxfilter.core.labels import Names, follow, follow_columns, names_of, with_
 from jaxfilter.core.rounding import epsilon, reciprocal, root
 from jaxfilter.core.status import Status, flag, reported, spoil
 from jaxfilter.kernel import modes
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.static.principal_axes import (
     SOLVERS,
     Axes,
@@ -69,6 +70,7 @@ class PCA(eqx.Module):
     names: Names = eqx.field(static=True, default=None, repr=False)
 
     @property
+    @unchecked
     def explained_variance_ratio(self) -> Float[Array, " k"]:
         total = self.explained_variance.sum(-1) + self.residual_variance
         return self.explained_variance * reciprocal(total)[..., None]

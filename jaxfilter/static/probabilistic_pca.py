@@ -13,6 +13,7 @@ from jaxfilter.core.labels import follow, names_of
 from jaxfilter.core.rounding import epsilon, reciprocal, root
 from jaxfilter.core.status import Status, first_of, flag, reported
 from jaxfilter.kernel import modes
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.learning.marks import Free, Positive
 from jaxfilter.learning.results import Fit
 from jaxfilter.static.latent import Improvement, Latent, learn, updated
@@ -65,11 +66,13 @@ class ProbabilisticPCA(Latent):
             raise ValueError(f"noise must be a variance above zero, but is {value}.")
 
     @property
+    @unchecked
     def components(self) -> Float[Array, "k d"]:
         """The loadings, with length 1."""
         return self.loadings * reciprocal(root(jnp.square(self.loadings).sum(-1, keepdims=True)))
 
     @property
+    @unchecked
     def explained_variance(self) -> Float[Array, " k"]:
         """Along each component, with the noise. As a maximum of likelihood, its divisor is N."""
         return jnp.square(self.loadings).sum(-1) + self.noise[..., None]
@@ -78,11 +81,13 @@ class ProbabilisticPCA(Latent):
         """The mean of each row's scores, given its values."""
         return self._evaluate(x, "mean")
 
+    @unchecked
     def inverse_transform(self, scores: Any) -> Float[Array, "... d"]:
         scores = as_float_array(scores, "scores")
         check_shape("scores", scores.shape, (*scores.shape[:-1], len(self.loadings)))
         return self.mean + product(scores, self.loadings)
 
+    @unchecked
     def impute(self, x: Any) -> Float[Array, "rows d"]:
         """`x`, with each missing value's mean given the rest of its row."""
         rows = self.read(x)

@@ -45,7 +45,7 @@ def estimate(
     if faults:
         first = min(faults)
         message = f"{faults[first]} In all, {len(faults)} series failed; this is [{first}]."
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        warnings.warn(message, RuntimeWarning, stacklevel=6)
 
     # What least squares explains would only cost the search digits.
     y = spec.without_level(_without(y, faults) - np.vecdot(regressors, rough.coefficients[:, None]))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxfilter.core.arrays import as_float_array, as_host_floats, check_count, check_shape
 from jaxfilter.core.labels import check_order, names_of, with_names
 from jaxfilter.inference.filtering import log_likelihood
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.learning.marks import Mark
 from jaxfilter.models.labelled import Labels
 from jaxfilter.models.linear import Linear
@@ -77,6 +78,7 @@ class Specification(eqx.Module):
         check_no_infinity(observed.y, "y")
         return Forecaster(self, self._read_values(params, observed), observed)
 
+    @unchecked
     def log_likelihood(self, params: dict, y: Any, exog: Any = None) -> Float[Array, "*batch"]:
         """Of `y` [..., steps] through the core, so it works under `jit`, `vmap` and `grad`."""
         params = _in_order(params, regressor_names(exog))
@@ -101,6 +103,7 @@ class Specification(eqx.Module):
         known = Forecaster(self, self._read_values(params, observed), observed)
         return known.regression(observed)[0] + draw_from_rest(self, known.values, key, steps)
 
+    @unchecked
     def build(self, params: dict) -> StateSpaceModel:
         """The state-space model. Its inputs are the `trend_columns` and then the regressors."""
         names, params = names_of(params.get("exog")), self._read(params, None, as_float_array)

@@ -1,0 +1,1 @@
+"""Methods that draw at random, each for one series."""

@@ -36,6 +36,12 @@ def dtype(request, float64_by_default):
 
 
 @pytest.fixture
+def default_promotions():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
 def float32(float64_by_default):
     """Run a costly test only in the harder mode."""
     with jax.enable_x64(False):

@@ -79,7 +79,8 @@ def test_a_regressor_that_starts_tiny_or_nearly_constant(column, float32):
     sensor = jf.Linear(jf.PerStep(design[:, None]), 1)
     found = jf.smooth(jf.StateSpaceModel(jf.Diffuse(2), jf.Linear(np.eye(2), 0), sensor), y)
     best, std = np.linalg.lstsq(design, y)[0], np.linalg.norm(np.linalg.pinv(design), axis=1)
-    close([(found.mean - best) / std, found.std / std - 1], np.zeros((2, STEPS, 2)), 0.05)
+    mean, spread = jax.device_get((found.mean, found.std))
+    close([(mean - best) / std, spread / std - 1], np.zeros((2, STEPS, 2)), 0.05)
 
 
 def test_a_sensor_that_starts_late():
@@ -145,7 +146,7 @@ def test_draws_and_covariances_are_those_of_generalised_least_squares():
 
     keys = jax.random.split(jax.random.key(0), 400)
     draws = jax.vmap(lambda key: jf.sample_posterior(model, y, key))(keys)
-    whitened = (draws - mean).reshape(len(keys), -1) @ np.linalg.qr(rows, mode="r").T
+    whitened = (np.asarray(draws) - mean).reshape(len(keys), -1) @ np.linalg.qr(rows, mode="r").T
     assert abs(whitened.mean(0)).max() < 0.2 and abs(whitened.std(0) - 1).max() < 0.15
 
 

@@ -13,6 +13,7 @@ from jaxfilter.inference.outcome import load
 from jaxfilter.inference.sweep import Sweep
 from jaxfilter.kalman.methods import read_rule
 from jaxfilter.kalman.score import F, H, Q, R, Y
+from jaxfilter.kernel import modes
 from tests import families
 from tests.helpers import NAN, close, dense_model, pick, stack, walk, with_gaps
 
@@ -88,7 +89,7 @@ def sweep(model, ys):
             load(model, read_data(model, ys, None, None), read_rule(None)).system, NAMES
         )
 
-    return jax.jit(run)(model, ys)
+    return modes.jit(run)(model, ys)
 
 
 def test_settling_and_segments_equal_the_plain_loop_that_accelerators_run(monkeypatch):

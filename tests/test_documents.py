@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import ROOT, SHARED_DATA, needs_shared_data, shared_table
 
-pytestmark = pytest.mark.quick_compilation
+pytestmark = [pytest.mark.quick_compilation, pytest.mark.usefixtures("default_promotions")]
 
 # What each example must print.
 EXAMPLES = {

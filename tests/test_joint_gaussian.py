@@ -66,8 +66,8 @@ def test_diffuse_states_in_mixed_units(dtype):
     ys[[1, 5, 6]] = NAN
     plain, scaled = jf.smooth(seasonal_model(4), ys), jf.smooth(seasonal_model(4, units), ys)
     tolerance = 1e-9 if dtype == "float64" else 1e-3
-    close(scaled.mean / units, plain.mean, tolerance)
-    close(scaled.std / units, plain.std, tolerance)
+    close(np.asarray(scaled.mean) / units, plain.mean, tolerance)
+    close(np.asarray(scaled.std) / units, plain.std, tolerance)
     close(scaled.log_likelihood, plain.log_likelihood + np.log(units).sum(), tolerance)
 
 

@@ -127,7 +127,7 @@ def test_the_best_start_reports_its_own_likelihood_and_labels():
 def test_units_and_collapse(float32):
     x, units = blobs(), np.array([1e-8, 1e8])
     plain, scaled = jf.fit_gaussian_mixture(x, 2), jf.fit_gaussian_mixture(x * units, 2)
-    close(np.sort(scaled.model.means / units, 0), np.sort(plain.model.means, 0), 1e-4)
+    close(np.sort(scaled.model.means, 0) / units, np.sort(plain.model.means, 0), 1e-4)
 
     repeated, constant, line = (
         np.vstack([x[:200], np.full((72, 2), 50)]),

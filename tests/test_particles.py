@@ -42,7 +42,9 @@ def test_the_likelihood_is_unbiased_and_its_gradient_consistent():
     gradient = jax.grad(likelihood)(model)
     leaves, tree = jax.tree.flatten(model)
     for changed in range(len(leaves)):
-        direction = tree.unflatten(np.full(x.shape, i == changed) for i, x in enumerate(leaves))
+        direction = tree.unflatten(
+            np.full(x.shape, float(i == changed)) for i, x in enumerate(leaves)
+        )
         slope = oracle.derivatives((model, ys), (direction, np.zeros_like(ys)))["log_likelihood"]
         close(inner_product(gradient, direction), slope, 0.03)
 

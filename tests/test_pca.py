@@ -123,7 +123,7 @@ def test_a_share_of_the_variance_and_the_origin():
 def test_the_gradient_where_discarded_variances_tie():
     def first(change):
         root = jnp.linalg.cholesky(
-            jnp.diag(jnp.array([9, 2, 2])) + change * np.eye(3)[[1, 0, 2]] * np.r_[1, 1, 0]
+            np.diag([9.0, 2, 2]) + change * (np.eye(3)[[1, 0, 2]] * [1, 1, 0])
         )
         return jf.pca(jnp.vstack([root.T, -root.T]), 1).components[0, 1]
 

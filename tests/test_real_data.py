@@ -31,7 +31,9 @@ def test_nile_is_learned_from_any_start_and_in_any_units(dtype):
             assert fit.converged
             variances = np.array([fit.model.transition.cov, fit.model.observation.cov])
             close(variances / unit**2, expected[:2], 2e-5)
-            close(fit.log_likelihood, expected[2] - (fit.observations - 1) * np.log(unit), 3e-7)
+            close(
+                fit.log_likelihood, expected[2] - (int(fit.observations) - 1) * np.log(unit), 3e-7
+            )
             assert jf.fit(fit.marked, ys * unit).log_likelihood < fit.log_likelihood + 1e-3
 
 

@@ -37,7 +37,7 @@ def test_parallel_with_gaps_changing_matrices_and_a_diffuse_start():
     same(gradient(model, ys, parallel=True), gradient(model, ys))
 
 
-def test_the_iterated_smoother_finds_the_most_probable_path():
+def test_the_iterated_smoother_finds_the_most_probable_path(default_promotions):
     """A heading that turns through π twice, seen through its sine and as an angle."""
     turn = jf.Nonlinear(lambda x: x + 0.5 + jnp.sin(x) / 9, 0.01, angles=[0])
     compass = jf.Nonlinear(lambda x: jnp.r_[x, jnp.sin(x)], [0.1, 0.01], angles=[0])

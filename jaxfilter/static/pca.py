@@ -92,6 +92,7 @@ class PCA(eqx.Module):
         """Of `reconstruct` for each row, in units of `scale`."""
         return _squared_error(self, self._offsets(x))
 
+    @unchecked
     def _offsets(self, x: Any) -> Array:
         x, size = as_real_array(follow_columns(x, self.names), "x"), len(self.mean)
         x = x[:, None] if size == 1 == x.ndim else x

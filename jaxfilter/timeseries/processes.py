@@ -15,6 +15,7 @@ from jaxfilter.core.arrays import as_float_array, as_host_floats, check_count, i
 from jaxfilter.core.labels import follow_steps, labels_of, like_first
 from jaxfilter.diagnostics import ChiSquare, portmanteau
 from jaxfilter.kernel import modes
+from jaxfilter.kernel.modes import unchecked
 from jaxfilter.timeseries.calendars import is_pandas, read_calendar
 from jaxfilter.timeseries.gaps import padded_size
 from jaxfilter.timeseries.lags import lengthen
@@ -85,6 +86,7 @@ def read_deviations(x: Any, name: str) -> Float[Array, "*batch steps"]:
     return _centred(_read(x, name), -1)[1]
 
 
+@unchecked
 def _read(x: Any, name: str) -> Any:
     if is_traced(x):
         x = as_float_array(x, name)

@@ -1,14 +1,11 @@
-import jax
 import pytest
 
 from jaxfilter.kernel import cpu, routes
 
 
 @pytest.fixture(autouse=True)
-def default_promotions():
+def any_functions(default_promotions):
     """The functions to be fused broadcast and mix types on purpose."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 @pytest.fixture(params=["unrolled", "rolled"])

@@ -160,13 +160,13 @@ def test_minibatches_reach_the_maximum_of_all_the_series(float32):
     adam = optax.adam(optax.cosine_decay_schedule(0.1, 1000))
     fit = jf.fit(independent_draws(jf.Free(np.zeros(3)), 1), ys, optimizer=adam, batch_size=4)
     close(fit.model.observation.offset, ys.mean((0, 1)), 1e-2)
-    squares = np.square(ys - fit.model.observation.offset)
+    squares = np.square(ys - np.asarray(fit.model.observation.offset))
     close(fit.log_likelihood, -(squares + np.log(2 * np.pi)).sum() / 2, 1e-5)
 
 
 def test_several_starts_find_the_highest_peak():
     def build(frequency):
-        wave = jf.PerStep(jnp.cos(frequency * np.arange(30))[:, None])
+        wave = jf.PerStep(jnp.cos(frequency * np.arange(30.0))[:, None])
         return jf.StateSpaceModel(
             jf.Gaussian(0, 0), jf.Linear(1, 0), jf.Linear(0, 0.1, offset=wave)
         )

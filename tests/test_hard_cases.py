@@ -120,7 +120,7 @@ def check_reference_cases(method, dtype, parallel=False):
 def parts(random):
     model = dense_model(random)
     m0, P0, F, Q = model.prior.mean, model.prior.cov, model.transition.matrix, model.transition.cov
-    return {
+    arrays = {
         "m0": m0,
         "P0": P0,
         "F": F,
@@ -128,6 +128,7 @@ def parts(random):
         "H": model.observation.matrix,
         "R": model.observation.cov,
     }
+    return jax.device_get(arrays)
 
 
 def wide_prior(random):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxfilter.core.arrays import chi_square_limit
 from jaxfilter.kernel import modes
+from jaxfilter.kernel.modes import unchecked
 
 
 @partial(modes.jit, static_argnames=("tail", "dtype"))
@@ -33,6 +34,7 @@ def student_quantile(degrees: Float[Array, "..."], tail: Float[Array, ""]) -> Fl
 
 
 @student_quantile.defjvp
+@unchecked
 def _student_quantile_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     from scipy.special import beta
 

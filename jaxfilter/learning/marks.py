@@ -56,6 +56,7 @@ class Mark(Marked):
         """The range of each entry, whatever the others are."""
         return -math.inf, math.inf
 
+    @unchecked
     def locate(self, value: Array) -> Float[Array, " count"]:
         """The coordinates of a value."""
         cells, grid = self._cells(), self._to_grid(value).ravel()

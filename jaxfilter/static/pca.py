@@ -259,6 +259,7 @@ def _differentiable_axes(x: Array, task: Task) -> Axes:
 
 
 @_differentiable_axes.defjvp
+@unchecked
 def _perturb(task: Task, primals: tuple, tangents: tuple) -> tuple[Axes, Axes]:
     """Only the axes that are kept turn, so it does not matter whether the others tie."""
     (x,), (change,) = primals, tangents

@@ -101,6 +101,7 @@ def _read(x: Any, name: str) -> Any:
     return x
 
 
+@unchecked
 def _centred(x: Any, axis: int) -> tuple[Array, Array]:
     """The mean and the deviations, taken before float32 rounds a high level."""
     xp: Any = jnp if is_traced(x) else np

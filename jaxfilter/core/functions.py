@@ -10,13 +10,16 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 from jaxtyping import Array, Float
 
+from jaxfilter.core import xla
 from jaxfilter.core.angles import Angles, wrap
 from jaxfilter.kernel.cotangents import forgiving_throughout
-from jaxfilter.kernel.jaxprs import primitives_in
+from jaxfilter.kernel.jaxprs import opened, primitives_in
+from jaxfilter.kernel.rolled.interpreter import can_hold
 
 Mode: TypeAlias = Literal["forward", "reverse"] | None
 
-_MOST_CONSTANTS = 512
+# Beyond the second, a series' weights and their gradient no longer stay in a core's cache.
+_MOST_CONSTANTS_IF_SMALL, _MOST_CONSTANTS_IN_A_LOOP = 512, 40_000
 
 
 class Traced(eqx.Module):
@@ -38,11 +41,20 @@ class Traced(eqx.Module):
 
     @property
     def is_small(self) -> bool:
-        """Whether a gradient in its constants can be afforded for each series."""
-        return _are_few([x.aval for x in self.jaxpr.constvars])
+        """Whether a gradient in its constants can be afforded for each series and step."""
+        return self._count_constants() <= _MOST_CONSTANTS_IF_SMALL
+
+    @property
+    def suits_a_kernel(self) -> bool:
+        """For a whole pass, in which each series has one gradient in the constants."""
+        is_moderate = self._count_constants() <= _MOST_CONSTANTS_IN_A_LOOP
+        return self.is_small or (is_moderate and xla.on_cpu() and can_hold(self.jaxpr))
+
+    def _count_constants(self) -> int:
+        return sum(x.aval.size for x in self.jaxpr.invars[: len(self.constants)])  # type: ignore[attr-defined]
 
     def __call__(self, *vectors: Array | None) -> Array:
-        return jax.core.eval_jaxpr(self.jaxpr, self.constants, *jax.tree.leaves(vectors))[0]
+        return jax.core.eval_jaxpr(self.jaxpr, (), *self.constants, *jax.tree.leaves(vectors))[0]
 
 
 class Map(NamedTuple):
@@ -77,10 +89,9 @@ def trace(function: Callable[..., Array], *arguments: Any) -> Traced:
     # GPUs round the factors of a product to ten bits unless asked for full precision.
     with jax.default_matmul_precision("highest"):
         closed = jax.make_jaxpr(function)(*arguments)
-    if _are_few(closed.consts):
-        # An output that is missing, or a particle that is lost, need not have a derivative.
-        closed = jax.make_jaxpr(partial(forgiving_throughout, closed))(*jax.tree.leaves(arguments))
-    traced = Traced(tuple(map(jnp.asarray, closed.consts)), closed.jaxpr, None)
+    # An output that is missing, or a particle that is lost, need not have a derivative.
+    closed = jax.make_jaxpr(partial(forgiving_throughout, closed))(*jax.tree.leaves(arguments))
+    traced = Traced(tuple(map(jnp.asarray, closed.consts)), opened(closed), None)
 
     def slope(traced: Traced, x: Array, *others: Array | None) -> tuple:
         return jax.jvp(lambda x: traced(x, *others), (x,), (x,))
@@ -92,7 +103,3 @@ def trace(function: Callable[..., Array], *arguments: Any) -> Traced:
     # It comes from a custom_vjp, which has no forward mode.
     mode: Mode = "reverse" if "custom_lin" in primitives_in(derivative) else "forward"
     return Traced(traced.constants, traced.jaxpr, mode)
-
-
-def _are_few(constants: Any) -> bool:
-    return sum(x.size for x in constants) <= _MOST_CONSTANTS

@@ -132,7 +132,7 @@ def _run_usual(system: System, names: Names, route: Route) -> Outputs:
         return separately()
     if len(system.rows.y) == 1:
         return shared()
-    return lax.cond(_have_same_gaps(system.rows.y), shared, kernel.rarely(separately))
+    return lax.cond(have_same_gaps(system.rows.y), shared, kernel.rarely(separately))
 
 
 def plan_for(system: System, route: Route) -> Plan:
@@ -148,7 +148,7 @@ def shares_covariances(system: System) -> bool:
     return system.rule is None and count_series((system.rows.for_covariances(), start)) == 1
 
 
-def _have_same_gaps(ys: Float[Array, "series steps sensors"]) -> Bool[Array, ""]:
+def have_same_gaps(ys: Float[Array, "series steps sensors"]) -> Bool[Array, ""]:
     def compare() -> Bool[Array, ""]:
         return (jnp.isnan(ys) == jnp.isnan(ys[0])).all()
 

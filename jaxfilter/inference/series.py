@@ -34,13 +34,17 @@ def repays_sharing(system: System) -> bool:
     return series > 1 and (not xla.suits_a_kernel(size) or (is_batch and xla.on_cpu()))
 
 
-def run_shared(system: System, plan: Plan, names: Names) -> Outputs:
+def with_one_covariance(system: System) -> System:
     """For series with the same covariances, which `vmap` then leaves unbatched."""
     start, first = system.start, jax.tree.map(lambda x: x[:1], system.start)
-    system = system._replace(
+    return system._replace(
         start=first._replace(mean=start.mean, excess=start.excess),
         rows=system.rows._replace(seen=~jnp.isnan(system.rows.y[:1])),
     )
+
+
+def run_shared(system: System, plan: Plan, names: Names) -> Outputs:
+    system = with_one_covariance(system)
     # The derivative of a kernel would give each series its own gradient in every gain.
     fuses = suits_a_kernel(system) and not plan.dense and system.last_draws is None
     states = system.sizes[0]
@@ -96,9 +100,8 @@ def _size(system: System) -> int:
 
 
 def suits_a_kernel(system: System) -> bool:
-    """In a kernel, each series would have its own gradient in a large network's weights."""
-    is_small = all(function.is_small for function in system.rows.functions)
-    return is_small and xla.suits_a_kernel(_size(system)) and system.rows.y.shape[1] > 1
+    are_held = all(function.suits_a_kernel for function in system.rows.functions)
+    return are_held and xla.suits_a_kernel(_size(system)) and system.rows.y.shape[1] > 1
 
 
 def _goes_back(names: Names) -> bool:

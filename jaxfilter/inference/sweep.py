@@ -63,7 +63,7 @@ def sweep(
     """The named outputs for each series, and for all steps or only the last ones."""
     routine = Sweep(keep_last or system.rows.y.shape[1], parallel and system.rule is None)
     functions = system.rows.functions
-    if all(function.is_small and not function.jaxpr.effects for function in functions):
+    if all(function.suits_a_kernel and not function.jaxpr.effects for function in functions):
         return routines.call(routine, system, tuple(names))
 
     # JAX's own rules share a network's weights between series, and keep what is printed.

@@ -22,7 +22,7 @@ from jaxfilter.kalman.linearisation import Relinearisation, relinearisations
 from jaxfilter.kalman.recursion import undivided
 from jaxfilter.kalman.round_trip import Backward, round_trip
 from jaxfilter.kalman.score import START_COV, START_MEAN, Y, in_covariance, zero_sums
-from jaxfilter.kalman.system import Curve, Plan, Rows, Stage, System
+from jaxfilter.kalman.system import Curve, Plan, Rows, System
 
 _UNREAD = (
     "gain.certain",
@@ -74,7 +74,7 @@ def run_feedback(system: System, plan: Plan, names: Collection[str]) -> dict[str
             later, seeing, row, predicted, decorrelated, record, names
         )
         terms = {name: term for name, term in (terms | more).items() if name in names}
-        later, terms = adjoint.without_overflow((later, terms), row)
+        later = adjoint.without_overflow(later, row)
         sums = {name: total + terms.pop(name) for name, total in sums.items()}
         return (later, sums), terms, None
 
@@ -103,11 +103,12 @@ def _before_transition(
     )
     sources = product(lookback.reversal.matrix, later.sources)
     assert times_cov is not None
+    on_noise = in_covariance(later.costate, total := later.total_information())
     pulled = pull_back(
         later.costate,
         product(jnp.outer(later.costate, sources) - times_cov, lookback.basis.T),
-        in_covariance(later.costate, later.total_information()),
-        _exists(part),
+        on_noise,
+        (later.costate != 0).any() | (total != 0).any(),  # whether any data follow
     )
     back = matrix.T
     earlier = _Adjoint(
@@ -184,7 +185,3 @@ def _feed_back(at: _Adjoint, on_mean: Vector, on_cov: Matrix | None, cross: Matr
     return _Adjoint(
         costate, at.sources + shift, at.information._replace(times_cov=times_cov), excess
     )
-
-
-def _exists(part: Stage | Curve) -> Array:
-    return part.live > 0 if isinstance(part, Curve) else jnp.array(True)

@@ -196,7 +196,7 @@ def _in_halves(dense: bool, names: Collection[str], unread: tuple[str, ...] | No
 
 def _guarded(arrays: PyTree, row: Rows, dense: bool) -> tuple[PyTree, Rows]:
     """The padding after a series has no weight in a loss, but its states may overflow."""
-    if not (dense and all(function.is_small for function in row.functions)):
+    if not (dense and all(function.suits_a_kernel for function in row.functions)):
         return arrays, row
     return forgiving((arrays, row), ~row.observed.any())
 

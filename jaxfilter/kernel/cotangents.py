@@ -14,6 +14,8 @@ _HARMLESS = {
     *"add add_any sub neg slice squeeze reshape transpose concatenate broadcast_in_dim".split(),  # noqa: SIM905
     *"stack unstack split pad reduce_sum convert_element_type select_n dynamic_slice".split(),  # noqa: SIM905
 }
+# Each series or particle gets its own copy of these. A wide layer or a convolution cannot afford it.
+_MOST_FORGIVEN = 512
 
 
 def scaled(change: Array, slope: Array) -> Array:
@@ -40,9 +42,12 @@ def forgiving_throughout(closed: ClosedJaxpr, *arguments: Array) -> list[Array]:
         if primitive.name == "jit":
             found = forgiving_throughout(equation.params["jaxpr"], *inputs)
         else:
-            if primitive.name not in _HARMLESS:
+            if primitive.name not in {*_HARMLESS, "conv_general_dilated"}:
                 ties = [x for x in inputs if isinstance(x, jax.core.Tracer)]
-                inputs = [_forgiving.bind(x, *ties) if _moves(x) else x for x in inputs]
+                inputs = [
+                    _forgiving.bind(x, *ties) if _moves(x) and x.size <= _MOST_FORGIVEN else x
+                    for x in inputs
+                ]
             found = _evaluate(jaxpr, equation, inputs)
         values.update(zip(equation.outvars, found, strict=True))
     return [*map(read, jaxpr.outvars)]

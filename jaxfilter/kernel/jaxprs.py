@@ -50,6 +50,13 @@ def called(equation: JaxprEqn) -> Any:
     return (params.get("jaxpr") or params["call_jaxpr"]) if name in _CALLS else None
 
 
+def opened(closed: ClosedJaxpr) -> Jaxpr:
+    """With its constants as its first arguments. Newer versions of JAX would hold on to them."""
+    jaxpr, info = closed.jaxpr, closed.jaxpr.debug_info.with_unknown_names()
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    return Jaxpr([], variables, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
+
+
 def rule_for(equation: JaxprEqn, rules: dict) -> Any:
     if (name := equation.primitive.name) not in rules:
         raise UnsupportedError(f"it uses {name}, for which kernels have no rule")

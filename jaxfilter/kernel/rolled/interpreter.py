@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxfilter.kernel.graph import BOOL, INDEX, Node, clip, where
+from jaxfilter.kernel.graph import BOOL, INDEX, Node, UnsupportedError, clip, where
 from jaxfilter.kernel.jaxprs import called, checked, count_operations, rule_for, scan_arguments
 from jaxfilter.kernel.program import Buffer
 from jaxfilter.kernel.rolled.rules import CHEAP, RULES
@@ -43,6 +44,17 @@ def build(jaxpr: ClosedJaxpr, buffers: list[Buffer], platform: str, lanes: int) 
     return RolledProgram(
         code.body, buffers, count_operations(jaxpr), tape, code.spare_steps, scratch
     )
+
+
+@functools.lru_cache(64)
+def can_hold(jaxpr: Jaxpr) -> bool:
+    """Whether there is a rule for each of its operations, and room for each array."""
+    code = Code("cpu", 1)
+    try:
+        evaluate(code, jaxpr, [held(code.allocate(checked(x.aval))) for x in jaxpr.invars])
+    except UnsupportedError:
+        return False
+    return True
 
 
 def evaluate(

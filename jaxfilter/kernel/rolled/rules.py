@@ -17,7 +17,7 @@ from jaxfilter.kernel.streams import Place, is_long, one_step, step_axis
 # An array whose entries cost more than this is stored, rather than computed again.
 CHEAP = 2
 _SIMPLE = {*"add add_any sub mul neg abs select_n and or not lt le gt ge eq ne".split()}  # noqa: SIM905
-_FEWEST_USES_TO_TURN = 3
+_FEWEST_USES_TO_TURN, _FEWEST_TERMS_IN_TILES = 3, 8
 
 
 def _is_one(length: Any) -> bool:
@@ -39,6 +39,8 @@ def _spread(code: Code, x: Table, shape: tuple, axes: Sequence[int]) -> Table:
 
 
 def _elementwise(name: str, code: Code, out: Any, *tables: Table, **params: Any) -> Table:
+    if name == "select_n" and len({*tables[1:]}) == 1:  # they differ only in their derivatives
+        return tables[1]
     tables = tuple(_spread(code, x, out.shape, range(len(x.shape))) for x in tables)
 
     def entry(at: Statement, place: Place) -> Node:
@@ -140,7 +142,8 @@ def _reduced(
         return [x.astype(out.dtype) for x in at.nest(lengths, add, [empty] * len(places))]
 
     if along is None:
-        code.body.append(code.filling(block, side_by_side))
+        in_tiles = math.prod(one_step(lengths)) >= _FEWEST_TERMS_IN_TILES
+        code.body.append(code.filling(block, side_by_side, in_tiles=in_tiles))
         return held(block)
     at = code.statement(lengths[along])
     empty, others = at.constant(neutral(dtype), dtype), [*lengths[:along], 1, *lengths[along + 1 :]]
@@ -201,6 +204,8 @@ def _dot_general(code: Code, out: Any, *factors: Table, dimension_numbers: Any, 
         a, b = (x.entry(at, [*_chosen(own)(place), *inner]).astype(out.dtype) for x, own in pairs)
         return a & b if is_logical else a * b
 
+    if not lengths:
+        return Table(out.shape, out.dtype, lambda at, place: term(at, place, ()), CHEAP)
     return _reduced(code, out, term, lengths, along, "reduce_or" if is_logical else "reduce_sum")
 
 

@@ -12,6 +12,8 @@ from jaxfilter.kernel.graph import INDEX, Graph, Node, clip, where
 from jaxfilter.kernel.streams import Coordinate, Place, evaluated, is_long, one_step
 
 _MOST_UNROLLED_VECTORS = 10
+# So many sums at once hide the latency of an addition, and still fit the registers.
+_SUMS_AT_ONCE, _WIDEST_TILE = 8, 5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,6 +58,11 @@ def row_axis(shape: Sequence) -> int | None:
     """The axis along which vectors lie."""
     axes = [axis for axis, length in enumerate(shape) if not is_long(length) and length > 1]
     return axes[-1] if axes else None
+
+
+def _even_share(count: int, most: int) -> int:
+    """The size of the fewest equal parts that cover the count."""
+    return math.ceil(count / math.ceil(count / most))
 
 
 class Statement(Graph):
@@ -125,7 +132,13 @@ class Statement(Graph):
 
         return self.over(shape[0], inner, values)
 
-    def along(self, length: int, body: Callable[[list[Node], list], list], values: list) -> list:
+    def along(
+        self,
+        length: int,
+        body: Callable[[list[Node], list], list],
+        values: list,
+        most: int = _MOST_UNROLLED_VECTORS,
+    ) -> list:
         """Likewise for a row, of which `body` gets the coordinates of several vectors at a time."""
 
         def vectors(start: Coordinate, count: int) -> list[Node]:
@@ -137,10 +150,26 @@ class Statement(Graph):
             self.ranges[start] = 0, length - piece
             return body(vectors(start, piece), values)
 
-        piece = self.lanes * _MOST_UNROLLED_VECTORS
+        piece = self.lanes * most
         rest = length if length <= piece else length % piece
         values = self.over((length - rest) // piece, whole, values)
         return body(vectors(length - rest, rest), values) if rest else values
+
+    def tiles(self, rows: int, length: int, body: Callable[[list[tuple]], list]) -> list:
+        """`body` gets the coordinates of a few vectors in each of a few rows. Tiles may overlap."""
+        width = _even_share(-(-length // self.lanes), _WIDEST_TILE)
+        height = _even_share(rows, -(-_SUMS_AT_ONCE // width))
+
+        def band(index: Coordinate, _: list) -> list:
+            top = clip(self.steps.like(index) * height, 0, rows - height)
+            self.ranges[top] = 0, rows - height
+
+            def tile(vectors: list[Node], _: list) -> list:
+                return body([(top + i, x) for i in range(height) for x in vectors])
+
+            return self.along(length, tile, [], width)
+
+        return self.over(-(-rows // height), band, [])
 
     def across(self, vector: Node, combine: Callable[[Node, Node], Node]) -> Node:
         """All the lanes combined, in each of them."""

@@ -117,8 +117,12 @@ class Code:
         block: Block,
         entries: Callable[[Statement, list[Place]], Iterable[Node]],
         index: Table | None = None,
+        in_tiles: bool = False,
     ) -> Statement:
-        """`entries` gets several vectors of a row at a time, so that they can share a loop."""
+        """`entries` gets several vectors at a time, so that they can share a loop.
+
+        They are from one row, unless it works `in_tiles`, which may repeat an entry.
+        """
         shape = block.shape[index is not None :]
         axis = row_axis(shape)
         at = self.statement(1 if axis is None else shape[axis])
@@ -137,7 +141,14 @@ class Code:
                 shape[axis], lambda xs, _: write([(*before, x, *after) for x in xs]), []
             )
 
-        if 0 not in one_step(shape):
+        def matrix(place: Place, _: list) -> list:
+            return at.tiles(*shape[-2:], lambda xs: write([(*place, *x) for x in xs]))
+
+        if 0 in one_step(shape):
+            return at
+        if in_tiles and len(shape) > 1 and min(one_step(shape[-2:])) > 1:
+            at.nest(shape[:-2], matrix, [])
+        else:
             at.nest([1 if i == axis else length for i, length in enumerate(shape)], row, [])
         return at
 

@@ -53,11 +53,6 @@ def root(variance: Array) -> Array:
     return jnp.where(none, 0, jnp.sqrt(jnp.where(none, 1, variance)))
 
 
-def tangent_only(array: Array) -> Array:
-    """Zeros that have the derivatives of `array`."""
-    return array - jax.lax.stop_gradient(array)
-
-
 def compensated_add(total: tuple[Array, Array], term: Array) -> tuple[Array, Array]:
     """Kahan's summation on (sum, excess), for float32 sums of a million terms."""
     running, excess = total

@@ -8,8 +8,9 @@ from jaxtyping import Array, Bool, Float
 
 from jaxfilter.core.arrays import product
 from jaxfilter.core.matrices import Matrix, identity
-from jaxfilter.core.rounding import epsilon, reciprocal, root, tangent_only
+from jaxfilter.core.rounding import epsilon, reciprocal, root
 from jaxfilter.factors.factor import Factor, add
+from jaxfilter.kernel.cotangents import tangent_only
 
 # In units of correlation. Wide enough for a matrix that was computed in float32.
 SLACK = 1e-4

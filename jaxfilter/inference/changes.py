@@ -1,5 +1,7 @@
 """The tangents of the outputs of all the series of a system, as one kernel."""
 
+import functools
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,20 +17,24 @@ from jaxfilter.core.batching import for_each
 from jaxfilter.inference.collapse import is_separated
 from jaxfilter.inference.routes import Route, have_same_gaps, plan_for, shares_covariances
 from jaxfilter.inference.series import repays_sharing, suits_a_kernel, with_one_covariance
-from jaxfilter.kalman.passes import WITH_TANGENTS, run_passes, run_tangents
+from jaxfilter.kalman.passes import COVARIANCES, WITH_TANGENTS, run_passes, run_tangents
 from jaxfilter.kalman.recursion import Schedule, merge
 from jaxfilter.kalman.score import is_gradient
 from jaxfilter.kalman.system import Plan, System
+from jaxfilter.kalman.tangents import Direction, direction_of
 from jaxfilter.kernel.routines import Names, Outputs, count_series
+
+# Each block computes the covariances again. A larger one would leave a core's cache.
+_MOST_SERIES_IN_A_BLOCK = 256
 
 
 def has_tangents(system: System, names: Names) -> bool:
     """Whether `changes_in` serves. The rest takes a dense pass."""
-    fades = getattr(system.rows.transition, "forgetting", None) is not None
-    if system.start.is_diffuse or system.last_draws is not None or fades or is_separated(system):
+    if system.start.is_diffuse or system.last_draws is not None or is_separated(system):
         return False
     return (
         {*names} <= WITH_TANGENTS
+        and not system.rows.fades
         and suits_a_kernel(system)
         and all(function.mode == "forward" for function in system.rows.functions)
     )
@@ -40,75 +46,80 @@ def changes_in(
     """Of all steps. In a batch, a series that `failed` would spoil every shared gradient."""
     plan = plan_for(system, Route(system.rows.y.shape[1], dense=False))
     names = tuple(name for name in names if name != "rejected")
-    changes = {path: x for path, x in changes.items() if is_gradient(path)}
+    direction = direction_of({path: x for path, x in changes.items() if is_gradient(path)})
 
     def separately() -> Outputs:
         is_skipped = failed & (count_series(system) > 1)
-        return for_each(partial(_in_one_kernel, plan, names), system, changes, is_skipped)
+        return for_each(partial(_fused, tangents, plan, names), system, direction, is_skipped)
 
     if not (shares_covariances(system) and repays_sharing(system) and xla.on_cpu()):
         return separately()
-    is_alike = have_same_gaps(system.rows.y) & ~failed.any()
-    shared = partial(_in_blocks, plan, names, with_one_covariance(system), changes)
-    return lax.cond(is_alike, shared, kernel.rarely(separately))
+    shared = partial(_in_blocks, plan, names, with_one_covariance(system), direction)
+    return lax.cond(
+        have_same_gaps(system.rows.y) & ~failed.any(), shared, kernel.rarely(separately)
+    )
 
 
-def _in_one_kernel(
-    plan: Plan, names: Names, system: System, changes: Outputs, is_skipped: Array
-) -> Outputs:
-    fused = kernel.fuse(tangents, steps=0, derivatives=_by_a_dense_pass)
-    return fused(*_by_steps(system, changes), is_skipped, plan, names)
+def tangents(run: Callable, plan: Plan, names: Names, *arguments: Any) -> Outputs:
+    system, direction, is_skipped = arguments
+    return run(system, jax.tree.map(lambda x: jnp.where(is_skipped, 0, x), direction), plan, names)
 
 
-def _in_blocks(plan: Plan, names: Names, system: System, changes: Outputs) -> Outputs:
+def shared_tangents(run: Callable, plan: Plan, names: Names, *arguments: Any) -> Outputs:
+    """For series on the last axis, of length 1 where they share. Their gradients sum inside."""
+    own, shared = eqx.partition(arguments, lambda x: x.shape[-1] > 1)
+    shared = jax.tree.map(lambda x: x[..., 0], shared)
+    axes = {name: None if name in COVARIANCES else -1 for name in names}
+    return jax.vmap(lambda own: run(*merge(own, shared), plan, names), -1, axes)(own)
+
+
+def _in_blocks(plan: Plan, names: Names, system: System, direction: Direction) -> Outputs:
     series = count_series(system)
-    blocks = 2 * -(-series // 512)
-    size = -(-series // blocks)
-    own, shared = eqx.partition((system, changes), lambda x: len(x) > 1)
-    shared = jax.tree.map(lambda x: x[0], shared)
+    blocks = 2 * -(-series // (2 * _MOST_SERIES_IN_A_BLOCK))  # an even number, for the threads
 
-    def blocked(x):
-        x = jnp.pad(x, [(0, blocks * size - series)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(blocks, size, *x.shape[1:])
+    def blocked(array: Array) -> Array:
+        if len(array) == 1:
+            return array[..., None]
+        padded = jnp.pad(array, [(0, -series % blocks)] + [(0, 0)] * (array.ndim - 1))
+        return jnp.moveaxis(padded.reshape(blocks, -1, *array.shape[1:]), 1, -1)
 
-    def one(own):
-        (start, rows, *_), changed = own
-        rows, per_row = jax.tree.map(lambda x: x.swapaxes(0, 1), (rows, {k: x for k, x in changed.items() if k.startswith("rows.")}))
-        own = System(start, rows), changed | per_row
-        a, b = _by_steps(*own), _by_steps(*shared)
-        return kernel.fuse(block, steps=(0, 1))(a[0], b[0], a[1:], b[1:], plan, names)
+    def joined(name: str, array: Array) -> Array:
+        if name in COVARIANCES:
+            return jnp.broadcast_to(array[0], (series, *array.shape[1:]))
+        return jnp.moveaxis(array, -1, 1).reshape(-1, *array.shape[1:-1])[:series]
 
-    found = jax.vmap(one)(jax.tree.map(blocked, own))
-    return {k: x.swapaxes(1, 2).reshape(blocks * size, -1, *x.shape[3:])[:series] for k, x in found.items()}
+    arguments = jax.tree.map(blocked, (system, direction))
+    found = for_each(partial(_fused, shared_tangents, plan, names), *arguments)
+    return {name: joined(name, array) for name, array in found.items()}
 
 
-def block(v, sv, c, sc, plan, names):
-    def one(v, c):
-        return tangents(merge(v, sv), *merge(c, sc), False, plan, names)
-    return jax.vmap(one, (1, (1, 0, 0)), 1)(v, c)
+def _fused(
+    function: Callable, plan: Plan, names: Names, system: System, direction: Direction, *others: Any
+) -> Outputs:
+    varying, constant = eqx.partition((system.rows, direction.rows), lambda x: len(x) > 1)
+    rest = system._replace(rows=constant[0]), direction._replace(rows=constant[1])
+    return _kernel_of(function)(varying, rest, plan, names, *others)
 
 
-def _by_steps(system, changes):
-    per_row = {path: x for path, x in changes.items() if path.startswith("rows.")}
-    varying, constant = eqx.partition((system.rows, per_row), lambda x: len(x) > 1)
-    at_start = {path: x for path, x in changes.items() if path not in per_row}
-    return varying, constant, system.start, at_start
+@functools.cache
+def _kernel_of(function: Callable) -> Callable:
+    """Its derivatives are those of a dense pass, which has the same values."""
+
+    def whole(
+        run: Callable, varying: tuple, rest: tuple, plan: Plan, names: Names, *others: Any
+    ) -> Outputs:
+        (system, direction), (rows, changes) = rest, merge(varying, tuple(x.rows for x in rest))
+        both = system._replace(rows=rows), direction._replace(rows=changes)
+        return function(run, plan, names, *both, *others)
+
+    own = functools.wraps(function)(partial(whole, run_tangents))
+    return kernel.fuse(
+        own, steps=0, derivatives=partial(whole, _by_a_dense_pass), unrolls=function is tangents
+    )
 
 
-def tangents(*arguments: Any) -> Outputs:
-    return run_tangents(*_joined(*arguments))
-
-
-def _by_a_dense_pass(*arguments: Any) -> Outputs:
-    """The same values, with exact derivatives of their own."""
-    system, changes, plan, names = _joined(*arguments)
+def _by_a_dense_pass(system: System, direction: Direction, plan: Plan, names: Names) -> Outputs:
     run = partial(run_passes, plan=Plan(Schedule(), True, plan.rule), names=names)
+    changes = direction.start | direction.rows
     arrays = {path: x for path, x in system.by_path().items() if path in changes}
     return jax.jvp(lambda x: run(system.replacing(x)), (arrays,), (changes,))[1]
-
-
-def _joined(*arguments: Any) -> tuple:
-    varying, constant, start, at_start, is_skipped, plan, names = arguments
-    rows, per_row = merge(varying, constant)
-    changes = jax.tree.map(lambda x: jnp.where(is_skipped, 0, x), at_start | per_row)
-    return System(start, rows, None, plan.rule), changes, plan, names

@@ -128,7 +128,8 @@ def _run_usual(system: System, names: Names, route: Route) -> Outputs:
 
         return last_steps(run_in_parallel(system, names, run_blocks), plan)
     shared, separately = (partial(run, system, plan, names) for run in (run_shared, run_separately))
-    if not (shares_covariances(system) and repays_sharing(system)):
+    is_hessian = route.dense and any(map(is_gradient, names)) and suits_a_kernel(system)
+    if is_hessian or not (shares_covariances(system) and repays_sharing(system)):
         return separately()
     if len(system.rows.y) == 1:
         return shared()
@@ -136,8 +137,8 @@ def _run_usual(system: System, names: Names, route: Route) -> Outputs:
 
 
 def plan_for(system: System, route: Route) -> Plan:
-    rows, settles = system.rows, system.rule is None and not route.dense
-    constant = settles and all(x.shape[1] == 1 for x in jax.tree.leaves(rows.for_covariances()))
+    rows = system.rows
+    constant = system.rule is None and not route.dense and rows.is_constant(1)
     schedule = Schedule(constant, route.kept if route.kept < rows.y.shape[1] else None)
     # A sample is a function of the factors themselves, so those are differentiated.
     return Plan(schedule, route.dense and system.last_draws is None, system.rule)

@@ -8,7 +8,6 @@ from jaxtyping import Array
 
 from jaxfilter.core.arrays import product
 from jaxfilter.core.matrices import Matrix, diagonal, identity
-from jaxfilter.core.rounding import tangent_only
 from jaxfilter.factors.factor import (
     Factor,
     add,
@@ -25,6 +24,7 @@ from jaxfilter.kalman.halves import Lookback
 from jaxfilter.kalman.recursion import Recursion, reused
 from jaxfilter.kalman.round_trip import Backward, round_trip
 from jaxfilter.kalman.system import Plan, System
+from jaxfilter.kernel.cotangents import tangent_only
 
 SMOOTHED = ("smoothed_mean", "smoothed_cov", "smoothed_variance", "smoothed_finite", "lag_one_cov")
 

@@ -31,6 +31,7 @@ _UNREAD = (
     "lookback.next_basis",
     "matrices",
     "around.filtered.cov",
+    "around.sources",
 )
 
 

@@ -48,11 +48,13 @@ class Around(NamedTuple):
         variances: Of the sources z of the predicted state.
         filtered: The triangle of the filtered state, if the transition needed it.
         cross: The covariance of the filtered state with z.
+        sources: That of z, after the update.
     """
 
     variances: Vector
     filtered: Noise | None
     cross: Matrix
+    sources: Matrix
 
 
 class Record(NamedTuple):
@@ -147,9 +149,8 @@ def _whole(plan: Plan, names: Collection[str], unread: tuple[str, ...] | None) -
         )
         record = None
         if predicted.lookback is not None:
-            cross = finite_covariance(update.filtered, update.sources)
             matrices = predicted.transition.matrix, observation.matrix
-            around = Around(factor.weights, predicted.around, cross)
+            around = _around(factor, predicted.around, update)
             record = _keep(Record(update.gain, predicted.lookback, matrices, around), unread)
         outputs = _covariance_outputs(update, state.factor, state.unknowns, names)
         outputs |= _mean_outputs(mean, found, state, names)
@@ -177,8 +178,7 @@ def _in_halves(dense: bool, names: Collection[str], unread: tuple[str, ...] | No
         gains = update.gain, step.is_firm(observation, row.observed, update), outputs
         around = None
         if looks_back and "around" not in (unread or ()):
-            cross = finite_covariance(update.filtered, update.sources)
-            around = Around(predicted.weights, None, cross)
+            around = _around(predicted, None, update)
         return following, gains, _keep(Record(update.gain, lookback, None, around), unread)
 
     def mean_step(means: Means, gains: tuple, row: Rows) -> tuple[Means, dict[str, Array]]:
@@ -192,6 +192,12 @@ def _in_halves(dense: bool, names: Collection[str], unread: tuple[str, ...] | No
         return Means(state, _tally(sums, gain, found, row.y, names, firm)), outputs
 
     return Recursion(covariance_step, mean_step, is_close, lambda row: row.observed)
+
+
+def _around(predicted: Factor, filtered: Noise | None, update: Update) -> Around:
+    cross = finite_covariance(update.filtered, update.sources)
+    sources = finite_covariance(update.filtered.with_basis(update.sources))
+    return Around(predicted.weights, filtered, cross, sources)
 
 
 def _guarded(arrays: PyTree, row: Rows, dense: bool) -> tuple[PyTree, Rows]:

@@ -9,23 +9,28 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxfilter.kalman import tangents
+from jaxfilter.kalman import loops, tangents
 from jaxfilter.kalman.adjoint import without_overflow
 from jaxfilter.kalman.backward import SMOOTHED, run_smoother
+from jaxfilter.kalman.curvature import likelihood_step
 from jaxfilter.kalman.feedback import run_feedback
 from jaxfilter.kalman.forward import Record, begin, run_forward, totals
-from jaxfilter.kalman.recursion import merge, split
-from jaxfilter.kalman.score import START_COV, START_MEAN, is_gradient, run_score
+from jaxfilter.kalman.linearisation import needs_belief
+from jaxfilter.kalman.methods import Method
+from jaxfilter.kalman.recursion import Recursion, merge, reused, split, undivided
+from jaxfilter.kalman.score import START_COV, START_MEAN, F, H, is_gradient, run_score
 from jaxfilter.kalman.smoother_tangents import Later, after_the_last, smoother_step
 from jaxfilter.kalman.system import Plan, Rows, System
+from jaxfilter.kernel.cotangents import tangent_only
 from jaxfilter.kernel.routines import Names, Outputs
 
 Run: TypeAlias = Callable[[System, Names], Outputs]
 
 TOTALS = ("log_likelihood", "coarseness", "stalled")
+COVARIANCES = {"cov", "variance", "predicted_cov", "innovation_cov", *SMOOTHED[1:]}
 WITH_TANGENTS = {
-    *("mean", "cov", "variance", "predicted_mean", "predicted_cov"),
-    *("expected", "innovation", "innovation_cov", "normalised", "rejected", *SMOOTHED),
+    *("mean", "predicted_mean", "smoothed_mean", "expected", "innovation", "normalised"),
+    *("rejected", *COVARIANCES),
 }
 _TAPED = "predicted_mean", "mean", "decorrelated"
 
@@ -33,8 +38,7 @@ _TAPED = "predicted_mean", "mean", "decorrelated"
 def run_passes(system: System, plan: Plan, names: Names) -> Outputs:
     outputs: Outputs = {}
     if any(map(is_gradient, names)):
-        run = run_score if plan.rule is None else _run_relinearised_score
-        outputs = run(system, plan, [x for x in names if x in TOTALS or is_gradient(x)])
+        outputs = _run_gradients(system, plan, [x for x in names if x in TOTALS or is_gradient(x)])
     if left := [name for name in names if name not in outputs]:
         if any(name in SMOOTHED for name in left):
             outputs = run_smoother(system, plan, left) | outputs
@@ -44,20 +48,18 @@ def run_passes(system: System, plan: Plan, names: Names) -> Outputs:
     return {name: outputs[name] for name in names}
 
 
-def _run_relinearised_score(system: System, plan: Plan, names: Sequence[str]) -> Outputs:
+def _run_gradients(system: System, plan: Plan, names: Sequence[str]) -> Outputs:
     """A series that diverges has no gradient, so that the others can still be learned from."""
-    if plan.dense:  # for second derivatives, which the hand-written pass does not have
-        arrays = system.by_path()
-
-        def total(values: Outputs) -> tuple[Array, Outputs]:
-            found = run_passes(system.replacing(values), plan, TOTALS)
-            return found["log_likelihood"], found
-
-        values = {name: arrays[name] for name in names if is_gradient(name)}
-        gradients, outputs = jax.grad(total, has_aux=True)(values)
-        outputs |= gradients
+    if plan.dense and _has_curvature(system, plan, names):
+        outputs = _differentiated(partial(_changed_likelihood, plan=plan), system, names)
+    elif plan.rule is None:
+        outputs = run_score(system, plan, names)
+    elif plan.dense:
+        outputs = _differentiated(partial(run_passes, plan=plan, names=TOTALS), system, names)
     else:
         outputs = run_feedback(system, plan, [*names, "log_likelihood"])
+    if plan.rule is None:
+        return outputs
     failed = jnp.isnan(outputs["log_likelihood"])
     filler = jnp.where(jnp.isnan(system.start.mean).any(), jnp.nan, 0)
     return {
@@ -66,15 +68,62 @@ def _run_relinearised_score(system: System, plan: Plan, names: Sequence[str]) ->
     }
 
 
-def run_tangents(system: System, changes: Outputs, plan: Plan, names: Names) -> Outputs:
-    """The tangents of outputs, from the `changes` in arrays of the system.
+def _differentiated(
+    run: Callable[[System], Outputs], system: System, names: Sequence[str]
+) -> Outputs:
+    def total(values: Outputs) -> tuple[Array, Outputs]:
+        found = run(system.replacing(values))
+        return found["log_likelihood"], found
 
-    They are linear in those, so JAX transposes this into one backward pass for all the outputs.
+    values = {path: x for path, x in system.by_path().items() if path in names}
+    gradients, outputs = jax.grad(total, has_aux=True)(values)
+    return outputs | gradients
+
+
+def _has_curvature(system: System, plan: Plan, names: Sequence[str]) -> bool:
+    """Whether `likelihood_step` serves. A matrix may change what absorbs a diffuse state."""
+    rows = system.rows
+    if system.start.is_diffuse and (rows.functions or F in names or H in names):
+        return False
+    parts = (rows.transition, False), (rows.observation, True)
+    return not (
+        rows.fades or rows.seen is not None or any(needs_belief(plan.method, *x) for x in parts)
+    )
+
+
+def _changed_likelihood(system: System, plan: Plan) -> Outputs:
+    """The totals, with exact derivatives of every order for the likelihood."""
+    fixed = lax.stop_gradient(system)
+    settles = plan.rule is None and system.rows.is_constant(0)
+    plain = Plan(plan.schedule._replace(constant=settles), False, plan.rule)
+    prior, _ = beginning = begin(fixed.start, plain)
+    forward = run_forward(beginning, fixed.rows, plain, (*_TAPED, *TOTALS), unread=())
+    first = tangents.of_the_prior(prior, system.start.mean, system.start.noise.cov)
+    inputs = system.rows, forward.tape.records, forward.outputs
+    terms = loops.run(_curving(plan.method), first, None, inputs, plan.schedule).outputs
+    found = totals(forward.carry)
+    return found | {"log_likelihood": found["log_likelihood"] + tangent_only(terms.sum())}
+
+
+@reused
+def _curving(method: Method) -> Recursion:
+    def step(predicted: tangents.Change, inputs: tuple, _: None) -> tuple:
+        row, *recorded = inputs
+        return *likelihood_step(method, predicted, row, *without_overflow(recorded, row)), None
+
+    return undivided(step)
+
+
+def run_tangents(
+    system: System, direction: tangents.Direction, plan: Plan, names: Names
+) -> Outputs:
+    """The tangents of outputs.
+
+    They are linear in the `direction`, so JAX transposes this into one backward pass for them all.
     """
     prior, _ = beginning = begin(system.start, plan)
     forward = run_forward(beginning, system.rows, plan, _TAPED, unread=())
-    per_row = {path: x for path, x in changes.items() if path.startswith("rows.")}
-    varying, constant = split((system.rows, per_row))
+    varying, constant = split((system.rows, direction.rows))
     scanned, method = (varying, forward.tape.records, forward.outputs), plan.method
 
     def read(scanned: tuple) -> tuple[Rows, Outputs, Record, Outputs]:
@@ -90,8 +139,9 @@ def run_tangents(system: System, changes: Outputs, plan: Plan, names: Names) -> 
         return smoother_step(later, scanned[1], row, record, taped["decorrelated"], names)
 
     zeros = jnp.zeros_like(prior.basis)
-    at_start = changes.get(START_MEAN, zeros[0]), changes.get(START_COV, zeros)
-    steps, outputs = lax.scan(there, tangents.of_the_prior(prior, *at_start), scanned)[1]
+    changes = direction.start.get(START_MEAN, zeros[0]), direction.start.get(START_COV, zeros)
+    first = jax.jvp(partial(tangents.of_the_prior, prior), (zeros[0], zeros), changes)[1]
+    steps, outputs = lax.scan(there, first, scanned)[1]
     if not any(name in SMOOTHED for name in names):
         return outputs
     return (

@@ -195,11 +195,19 @@ class Rows(NamedTuple):
         moves, sees = (stage._replace(offset=None) for stage in self.stages)
         return Rows(moves, sees, None, None, self.seen)  # type: ignore[arg-type]
 
+    def is_constant(self, time_axis: int) -> bool:
+        """Whether the covariances of a linear model take the same step every time."""
+        return all(x.shape[time_axis] == 1 for x in jax.tree.leaves(self.for_covariances()))
+
     @property
     def stages(self) -> tuple[Stage, Stage]:
         """The transition and the observation of a linear model."""
         assert isinstance(self.transition, Stage) and isinstance(self.observation, Stage)
         return self.transition, self.observation
+
+    @property
+    def fades(self) -> bool:
+        return isinstance(self.transition, Stage) and self.transition.forgetting is not None
 
     @property
     def functions(self) -> list[Traced]:

@@ -21,7 +21,7 @@ from jaxfilter.kalman.linearisation import Relinearisation, relinearisations
 from jaxfilter.kalman.methods import Method
 from jaxfilter.kalman.score import Y
 from jaxfilter.kalman.system import Rows
-from jaxfilter.kernel.cotangents import forgiving
+from jaxfilter.kernel.cotangents import forgiving, tangent_only
 from jaxfilter.kernel.routines import Outputs
 
 
@@ -58,14 +58,26 @@ class Changes(NamedTuple):
     motion: Change
 
 
+class Direction(NamedTuple):
+    """Changes in a system's arrays, by their paths."""
+
+    start: Outputs
+    rows: Outputs
+
+
+def direction_of(changes: Outputs) -> Direction:
+    rows = {path: x for path, x in changes.items() if path.startswith("rows.")}
+    return Direction({path: x for path, x in changes.items() if path not in rows}, rows)
+
+
 def of_the_prior(prior: Factor, mean: Vector, cov: Matrix) -> Change:
-    """A change in a variance stretches the basis, which keeps its digits however wide it is."""
-    whole = finite_covariance(prior)
+    """To every order. A variance stretches the basis, which keeps its digits however wide it is."""
+    (mean, cov), whole = tangent_only((mean, cov)), finite_covariance(prior)
     precisions = reciprocal(diagonal(whole))
-    stretch = (diagonal(cov) * precisions / 2)[:, None]
+    stretch = (jnp.sqrt(1 + diagonal(cov) * precisions) - 1)[:, None]
     is_done = identity(len(cov), bool) & (precisions > 0)
-    rest = jnp.where(is_done, 0, cov - with_transpose(stretch * whole))
-    return Change(mean, stretch * prior.basis, rest)
+    rest = cov - with_transpose(stretch * whole * (1 + stretch.T / 2))
+    return Change(mean, stretch * prior.basis, jnp.where(is_done, 0, rest))
 
 
 def filter_step(
@@ -101,7 +113,7 @@ def filter_step(
     predicted_cov = predicted.whole_cov(cross := basis * belief.weights)
     sensor = added(seeing, sees, taped["predicted_mean"], predicted.mean, predicted_cov)
     expected = predicted.through(sees).plus(sensor)
-    sensor = _observed(sensor._replace(mean=sensor.mean - changed.get(Y, 0)), row)
+    sensor = observed_part(sensor._replace(mean=sensor.mean - changed.get(Y, 0)), row)
     sensor = sensor.through(record.gain.decorrelate)
     filtered, image = _update(predicted, sensor, sees, record, taped["decorrelated"])
 
@@ -129,19 +141,25 @@ def _update(
 ) -> tuple[Change, Change]:
     """The changes in the filtered state, and in the decorrelated innovation's negative."""
     assert record.around is not None
-    gain, loading = record.gain.matrix, product(record.gain.decorrelate, matrix)
+    loading = product(record.gain.decorrelate, matrix)
     image = predicted.through(loading).plus(sensor)
-    sources = product(record.lookback.gain, decorrelated)
-    costate = record.gain.precision * decorrelated
+    left, shared = regress(predicted, sensor, image, loading, record.gain.matrix)
+    shared += product(record.around.cross, image.basis.T)
+    gain = product(left.basis, record.lookback.gain) + shared * record.gain.precision
+    return left._replace(mean=left.mean + product(gain, decorrelated)), image
 
-    missed = image.mean + product(image.basis, sources) + product(image.cov, costate)
-    mean = predicted.mean + product(predicted.basis, sources) - product(gain, missed)
-    mean += product(predicted.cov, product(costate, loading))
-    mean += product(record.around.cross, product(costate, image.basis))
+
+def regress(
+    predicted: Change, sensor: Change, image: Change, loading: Matrix, gain: Matrix
+) -> tuple[Change, Matrix]:
+    """The state less `gain` times its image, and the covariance of the rests of the two."""
     # Joseph's form, one side at a time.
     half = predicted.cov - product(gain, product(loading, predicted.cov))
-    cov = half - product(product(half, loading.T) - product(gain, sensor.cov), gain.T)
-    return Change(mean, predicted.basis - product(gain, image.basis), cov), image
+    shared = product(half, loading.T) - product(gain, sensor.cov)
+    mean, basis = (
+        x - product(gain, seen) for x, seen in zip(predicted[:2], image[:2], strict=True)
+    )
+    return Change(mean, basis, half - product(shared, gain.T)), shared
 
 
 def _normalised(image: Change, record: Record, decorrelated: Vector) -> Vector:
@@ -153,7 +171,7 @@ def _normalised(image: Change, record: Record, decorrelated: Vector) -> Vector:
     return -scales * image.mean - product(lower * whitened, scales * decorrelated)
 
 
-def _observed(sensor: Change, row: Rows) -> Change:
+def observed_part(sensor: Change, row: Rows) -> Change:
     """A missing component need not have a derivative."""
     seen = row.observed
     masks = Change(seen, seen[:, None], seen[:, None] & seen)

@@ -1,4 +1,4 @@
-"""Two operations that keep a NaN out of a gradient to which it has no claim."""
+"""Operations that exist for their derivatives."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +14,18 @@ _HARMLESS = {
     *"add add_any sub neg slice squeeze reshape transpose concatenate broadcast_in_dim".split(),  # noqa: SIM905
     *"stack unstack split pad reduce_sum convert_element_type select_n dynamic_slice".split(),  # noqa: SIM905
 }
-# Each series or particle gets its own copy of these. A wide layer or a convolution cannot afford it.
+# Each series or particle gets its own copy of these. A wide layer could not afford it.
 _MOST_FORGIVEN = 512
 
 
 def scaled(change: Array, slope: Array) -> Array:
     """`change * slope`, but zero where the change is, whatever the slope. So is its transpose."""
     return _scaled.bind(*jnp.broadcast_arrays(change, slope.astype(change.dtype)))
+
+
+def tangent_only(tree: PyTree) -> PyTree:
+    """Zeros that have the derivatives of the arrays. A kernel knows them for zeros."""
+    return jax.tree.map(_tangent_only.bind, tree)
 
 
 def forgiving(tree: PyTree, when: Array) -> PyTree:
@@ -111,4 +116,10 @@ _scaled = _define("jaxfilter_scaled", _product, _transpose_scaled, _batch_scaled
 ad.defjvp(_scaled, lambda t, _, slope: scaled(t, slope), lambda t, change, _: change * t)
 _forgiving = _define("jaxfilter_forgiving", lambda x, *_: x, _transpose_forgiving, _batch_forgiving)
 ad.primitive_jvps[_forgiving] = _jvp_forgiving
-WRITTEN_OUT: dict[str, Callable] = {_scaled.name: _product}
+_tangent_only = Primitive("jaxfilter_tangent_only")
+_tangent_only.def_impl(jnp.zeros_like)
+_tangent_only.def_abstract_eval(lambda array: array)
+ad.defjvp(_tangent_only, lambda change, _: change)
+batching.defvectorized(_tangent_only)
+mlir.register_lowering(_tangent_only, mlir.lower_fun(jnp.zeros_like, multiple_results=False))
+WRITTEN_OUT: dict[str, Callable] = {_scaled.name: _product, _tangent_only.name: jnp.zeros_like}

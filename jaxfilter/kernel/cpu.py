@@ -52,12 +52,12 @@ class Kernel:
 
 
 def compile_kernel(
-    jaxpr: ClosedJaxpr, buffers: list[Buffer], levels: int, is_rare: bool = False
+    jaxpr: ClosedJaxpr, buffers: list[Buffer], levels: int, is_rare: bool, unrolls: bool
 ) -> Kernel:
     widest = max((x.dtype.itemsize for x in buffers if x.dtype.kind == "f"), default=4)
     width, inputs = _vector_bytes() // widest, len(jaxpr.in_avals)
     built: Program | RolledProgram
-    if not _repays_unrolling(jaxpr, is_batch=bool(levels)):
+    if not (unrolls and _repays_unrolling(jaxpr, is_batch=bool(levels))):
         built, lanes = interpreter.build(jaxpr, buffers, "cpu", width), 1
     else:
         built, lanes = program.build(jaxpr, buffers, "cpu"), width if levels else 1

@@ -21,7 +21,11 @@ _is_rare = contextvars.ContextVar("is_rare", default=False)
 
 
 def fuse(
-    function: Callable, steps: int | Sequence[int] = (), *, derivatives: bool | Callable = True
+    function: Callable,
+    steps: int | Sequence[int] = (),
+    *,
+    derivatives: bool | Callable = True,
+    unrolls: bool = True,
 ) -> Callable:
     """`function`, as one machine kernel that also takes in any `vmap` or derivative around it.
 
@@ -34,6 +38,7 @@ def fuse(
             number is read at run time, so another length generates no new code.
         derivatives: If False they are left to XLA, for a function whose own would be too long.
             If a function, one with the same values that is differentiated in its place.
+        unrolls: If False, a CPU keeps its arrays as loops, for a function of long vectors.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -61,7 +66,9 @@ def fuse(
         except UnsupportedError as error:
             routes.announce(name, str(error))
             return (derivatives if callable(derivatives) else function)(*arguments)
-        task = dataclasses.replace(task, has_derivatives=bool(derivatives), is_rare=_is_rare.get())
+        task = dataclasses.replace(
+            task, has_derivatives=bool(derivatives), is_rare=_is_rare.get(), unrolls=unrolls
+        )
         if callable(derivatives):
             twin = dataclasses.replace(task, rule=_twin_leaves, sources=(derivatives, layout))
             task = dataclasses.replace(task, twin=twin)

@@ -89,7 +89,7 @@ def _jvp(arrays: Sequence, tangents: Sequence, *, task: Task, mapped: tuple, siz
         )
         return jax.jvp(function, chosen(arrays, moving), chosen(tangents, moving))
     results = call(task, arrays, mapped, sizes)
-    smooth = [x.is_float and any(moving) for x in task.outputs]
+    smooth = tasks.responding(task, moving, bool(jax.enable_x64.value))
     changes = any(smooth) and call(
         tasks.tangent(tasks.keeping(task, smooth), moving),
         [*arrays, *chosen(tangents, moving)],

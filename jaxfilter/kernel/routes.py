@@ -106,7 +106,7 @@ def _compiled_in(
         jaxpr, buffers = program.traced(task, mapped, levels)
         with np.errstate(all="ignore"):  # constants fold as the processor would compute them
             if platform == "cpu":
-                return cpu.compile_kernel(jaxpr, buffers, levels, task.is_rare)
+                return cpu.compile_kernel(jaxpr, buffers, levels, task.is_rare, task.unrolls)
             return gpu.compile_kernel(jaxpr, buffers, levels)
     except UnsupportedError as error:
         return str(error)

@@ -5,6 +5,7 @@ So a call with another length finds the code that an earlier one generated.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from jaxfilter.kernel.streams import evaluated, is_long
@@ -48,10 +50,15 @@ class Task:
     sources: tuple
     has_derivatives: bool = True
     is_rare: bool = False
+    unrolls: bool = True
     twin: "Task | None" = None
 
     def __call__(self, *arrays: Array) -> list[Array]:
         return list(self.rule(*self.sources, arrays))
+
+    def derived(self, name: str, *parts: Any, twin: "Task | None" = None) -> "Task":
+        """Another that is compiled in the same way."""
+        return Task(f"{name}({self})", *parts, True, self.is_rare, self.unrolls, twin)  # type: ignore[call-arg]
 
     def __repr__(self) -> str:
         return self.name
@@ -100,7 +107,7 @@ def tangent(task: Task, moving: Mask) -> Task:
     """From the inputs, and the tangents of those that move, to the outputs' tangents."""
     task = task.twin or task
     inputs = *task.inputs, *(Type(*x[:2]) for x in chosen(task.inputs, moving))
-    return Task(f"jvp({task})", inputs, task.outputs, _tangent, (task, moving), True, task.is_rare)
+    return task.derived("jvp", inputs, task.outputs, _tangent, (task, moving))
 
 
 def transposed(task: Task, linear: Mask, given: Mask) -> Task:
@@ -108,8 +115,34 @@ def transposed(task: Task, linear: Mask, given: Mask) -> Task:
     twin, task = task.twin and transposed(task.twin, linear, given), keeping(task, given)
     inputs = *chosen(task.inputs, inverse(linear)), *task.outputs
     outputs = tuple(Type(*x[:2]) for x in chosen(task.inputs, linear))
-    name = f"transpose({task})"
-    return Task(name, inputs, outputs, _transposed, (task, linear), True, task.is_rare, twin)
+    return task.derived("transpose", inputs, outputs, _transposed, (task, linear), twin=twin)
+
+
+@functools.lru_cache(256)
+def responding(task: Task, moving: Mask, x64: bool) -> Mask:
+    """Which outputs have a tangent. Whatever reads one of the others can then skip its own."""
+    found = [x.is_float and any(moving) for x in task.outputs]
+    if task.twin is not None or not any(found):
+        return tuple(found)
+    probe = jax.custom_jvp(lambda *outputs: ())
+
+    def note(_: tuple, tangents: tuple) -> tuple:
+        found[:] = [
+            is_float and not isinstance(x, SymbolicZero)
+            for is_float, x in zip(found, tangents, strict=True)
+        ]
+        return (), ()
+
+    def run(*arrays: Array) -> None:
+        function, point = (
+            of_some(task, moving, chosen(arrays, inverse(moving))),
+            chosen(arrays, moving),
+        )
+        jax.jvp(lambda *x: probe(*function(*x)), point, point)
+
+    probe.defjvp(note, symbolic_zeros=True)
+    jax.eval_shape(run, *(x.struct for x in task.inputs))
+    return tuple(found)
 
 
 def _kept(task: Task, used: Mask, arrays: Sequence[Array]) -> tuple:

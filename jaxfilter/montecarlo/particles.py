@@ -13,13 +13,14 @@ from jaxfilter.core.matrices import (
     Scalar,
     Vector,
 )
-from jaxfilter.core.rounding import compensated_add, tangent_only
+from jaxfilter.core.rounding import compensated_add
 from jaxfilter.core.status import Status, first_of, flag
 from jaxfilter.factors.operations import condition
 from jaxfilter.kalman import loops
 from jaxfilter.kalman.halves import Correction, correct
 from jaxfilter.kalman.recursion import Schedule, means_only
 from jaxfilter.kalman.system import Curve, Local, Rows, Stage, System
+from jaxfilter.kernel.cotangents import tangent_only
 from jaxfilter.montecarlo.drawing import at_each, drawn, image, moments, move
 
 

@@ -1,7 +1,7 @@
 """The tangents of the outputs of all the series of a system, as one kernel."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -16,27 +16,40 @@ from jaxfilter.core import xla
 from jaxfilter.core.batching import for_each
 from jaxfilter.inference.collapse import is_separated
 from jaxfilter.inference.routes import Route, have_same_gaps, plan_for, shares_covariances
-from jaxfilter.inference.series import repays_sharing, suits_a_kernel, with_one_covariance
-from jaxfilter.kalman.passes import COVARIANCES, WITH_TANGENTS, run_passes, run_tangents
+from jaxfilter.inference.series import (
+    count_taped,
+    repays_sharing,
+    suits_a_kernel,
+    tapes_fit,
+    with_one_covariance,
+)
+from jaxfilter.kalman.passes import run_passes
 from jaxfilter.kalman.recursion import Schedule, merge
 from jaxfilter.kalman.score import is_gradient
 from jaxfilter.kalman.system import Plan, System
-from jaxfilter.kalman.tangents import Direction, direction_of
+from jaxfilter.kalman.tangent_pass import (
+    COVARIANCES,
+    WITH_TANGENTS,
+    Direction,
+    direction_of,
+    run_tangents,
+)
+from jaxfilter.kalman.tangents import turns
 from jaxfilter.kernel.routines import Names, Outputs, count_series
 
 # Each block computes the covariances again. A larger one would leave a core's cache.
 _MOST_SERIES_IN_A_BLOCK = 256
 
 
-def has_tangents(system: System, names: Names) -> bool:
-    """Whether `changes_in` serves. The rest takes a dense pass."""
-    if system.start.is_diffuse or system.last_draws is not None or is_separated(system):
+def has_tangents(system: System, names: Names, moving: Collection[str]) -> bool:
+    """Whether `changes_in` serves, for changes in the `moving` arrays."""
+    start, rows = system.start, system.rows
+    if start.unknowns is not None or system.last_draws is not None or is_separated(system):
         return False
     return (
         {*names} <= WITH_TANGENTS
-        and not system.rows.fades
-        and suits_a_kernel(system)
-        and all(function.mode == "forward" for function in system.rows.functions)
+        and not (rows.fades or (start.is_diffuse and turns(rows, moving)))
+        and all(function.mode == "forward" for function in rows.functions)
     )
 
 
@@ -45,19 +58,25 @@ def changes_in(
 ) -> Outputs:
     """Of all steps. In a batch, a series that `failed` would spoil every shared gradient."""
     plan = plan_for(system, Route(system.rows.y.shape[1], dense=False))
-    names = tuple(name for name in names if name != "rejected")
     direction = direction_of({path: x for path, x in changes.items() if is_gradient(path)})
+    series, fuses = count_series(system), suits_a_kernel(system)
 
     def separately() -> Outputs:
-        is_skipped = failed & (count_series(system) > 1)
-        return for_each(partial(_fused, tangents, plan, names), system, direction, is_skipped)
+        arguments = system, direction, failed & (series > 1)
+        if fuses and tapes_fit(system, series):
+            return for_each(partial(_fused, tangents, plan, names), *arguments)
+        return _loop_by_loop(plan, names, series * count_taped(system), fuses, *arguments)
 
-    if not (shares_covariances(system) and repays_sharing(system) and xla.on_cpu()):
+    def shared() -> Outputs:
+        arguments = with_one_covariance(system), direction
+        if fuses and xla.on_cpu() and tapes_fit(system, 2):
+            return _in_blocks(plan, names, *arguments)
+        return _loop_by_loop(plan, names, count_taped(system, series), False, *arguments, False)
+
+    if not (shares_covariances(system) and repays_sharing(system)):
         return separately()
-    shared = partial(_in_blocks, plan, names, with_one_covariance(system), direction)
-    return lax.cond(
-        have_same_gaps(system.rows.y) & ~failed.any(), shared, kernel.rarely(separately)
-    )
+    are_sound = have_same_gaps(system.rows.y) & ~failed.any()
+    return lax.cond(are_sound, shared, kernel.rarely(separately))
 
 
 def tangents(run: Callable, plan: Plan, names: Names, *arguments: Any) -> Outputs:
@@ -93,29 +112,45 @@ def _in_blocks(plan: Plan, names: Names, system: System, direction: Direction) -
     return {name: joined(name, array) for name, array in found.items()}
 
 
+def _loop_by_loop(
+    plan: Plan, names: Names, taped: int, fuses: bool, system: System, *others: Any
+) -> Outputs:
+    segments = xla.count_segments(system.rows.y.shape[1], taped)
+    plan = plan._replace(schedule=plan.schedule._replace(fused=fuses), segments=segments)
+    return _twinned(each_in_its_loops, "plain")(plan, names, system, *others)
+
+
+def each_in_its_loops(run: Callable, plan: Plan, names: Names, *arguments: Any) -> Outputs:
+    return for_each(partial(tangents, run, plan, names), *arguments)
+
+
 def _fused(
     function: Callable, plan: Plan, names: Names, system: System, direction: Direction, *others: Any
 ) -> Outputs:
-    varying, constant = eqx.partition((system.rows, direction.rows), lambda x: len(x) > 1)
-    rest = system._replace(rows=constant[0]), direction._replace(rows=constant[1])
-    return _kernel_of(function)(varying, rest, plan, names, *others)
+    """A kernel takes the arrays that have a row for each step apart from the rest."""
+    varying, (rows, changes) = eqx.partition((system.rows, direction.rows), lambda x: len(x) > 1)
+    rest = system._replace(rows=rows), direction._replace(rows=changes), *others
+    form = None if function is tangents else "rolled"
+    return _twinned(_joining(function), form, steps=2)(plan, names, varying, *rest)
 
 
 @functools.cache
-def _kernel_of(function: Callable) -> Callable:
-    """Its derivatives are those of a dense pass, which has the same values."""
-
-    def whole(
-        run: Callable, varying: tuple, rest: tuple, plan: Plan, names: Names, *others: Any
-    ) -> Outputs:
-        (system, direction), (rows, changes) = rest, merge(varying, tuple(x.rows for x in rest))
+def _joining(function: Callable) -> Callable:
+    @functools.wraps(function)
+    def joined(run: Callable, plan: Plan, names: Names, varying: tuple, *rest: Any) -> Outputs:
+        system, direction, *others = rest
+        rows, changes = merge(varying, (system.rows, direction.rows))
         both = system._replace(rows=rows), direction._replace(rows=changes)
         return function(run, plan, names, *both, *others)
 
-    own = functools.wraps(function)(partial(whole, run_tangents))
-    return kernel.fuse(
-        own, steps=0, derivatives=partial(whole, _by_a_dense_pass), unrolls=function is tangents
-    )
+    return joined
+
+
+@functools.cache
+def _twinned(function: Callable, form: Any, steps: Any = ()) -> Callable:
+    """Its derivatives are those of a dense pass, which has the same values."""
+    own = functools.wraps(function)(partial(function, run_tangents))
+    return kernel.fuse(own, steps, derivatives=partial(function, _by_a_dense_pass), form=form)
 
 
 def _by_a_dense_pass(system: System, direction: Direction, plan: Plan, names: Names) -> Outputs:

@@ -14,8 +14,8 @@ from jaxfilter.inference.assembly import as_observation_rows, assemble, prepare
 from jaxfilter.inference.collapse import is_worth_collapsing, separated
 from jaxfilter.inference.data import Data
 from jaxfilter.inference.sweep import sweep
+from jaxfilter.kalman.forward import TOTALS
 from jaxfilter.kalman.methods import Rule
-from jaxfilter.kalman.passes import TOTALS
 from jaxfilter.kalman.system import System
 from jaxfilter.models.parameters import shape_at_a_step
 from jaxfilter.models.state_space import StateSpaceModel

@@ -19,8 +19,8 @@ from jaxfilter.inference.series import (
     suits_a_kernel,
 )
 from jaxfilter.kalman.backward import SMOOTHED
+from jaxfilter.kalman.forward import TOTALS
 from jaxfilter.kalman.parallel import FEWEST_STEPS, run_in_parallel
-from jaxfilter.kalman.passes import TOTALS
 from jaxfilter.kalman.recursion import Schedule
 from jaxfilter.kalman.regression import run_regression
 from jaxfilter.kalman.score import is_gradient
@@ -35,24 +35,26 @@ class Route(NamedTuple):
         kept: For how many of the last steps to return outputs.
         dense: Whether the run is to be differentiated.
         parallel: Whether to run in parallel in time.
+        alike: Whether diffuse states are already known to be alike.
     """
 
     kept: int
     dense: bool
     parallel: bool = False
+    alike: bool = False
 
 
 def run_route(system: System, names: Names, route: Route) -> Outputs:
     """A series whose diffuse states turn out to be alike is run again, with them as unknowns."""
-    if not _may_be_alike(system):
+    if not may_be_alike(system):
         return _run_usual(system, names, route)
     watched = _with_sizes(system)
+    if route.alike:
+        return _run_augmented(watched, names, route)
     if (unknowns := system.start.unknowns) is not None:
         alike = unknowns.directions.any()
     elif route.dense:  # the derivative of a run that is thrown away could still be NaN
-        plain = Route(system.rows.y.shape[1], False)
-        found = _run_usual(lax.stop_gradient(watched), ("coarseness",), plain)
-        alike = jnp.isinf(found["coarseness"]).any()
+        alike = are_alike(system)
     else:
         found = _run_usual(watched, tuple(dict.fromkeys([*names, "coarseness"])), route)
         each, found = jnp.isinf(found["coarseness"]), {name: found[name] for name in names}
@@ -66,7 +68,13 @@ def run_route(system: System, names: Names, route: Route) -> Outputs:
     )
 
 
-def _may_be_alike(system: System) -> bool:
+def are_alike(system: System) -> Bool[Array, ""]:
+    """In any of the series."""
+    watched, plain = lax.stop_gradient(_with_sizes(system)), Route(system.rows.y.shape[1], False)
+    return jnp.isinf(_run_usual(watched, ("coarseness",), plain)["coarseness"]).any()
+
+
+def may_be_alike(system: System) -> bool:
     """Two states can be, only if the observation's matrix varies."""
     start, rows = system.start, system.rows
     if not start.is_diffuse or rows.functions:

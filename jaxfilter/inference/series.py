@@ -10,7 +10,8 @@ from jaxfilter import kernel
 from jaxfilter.core import xla
 from jaxfilter.core.batching import for_each
 from jaxfilter.kalman.backward import SMOOTHED
-from jaxfilter.kalman.passes import TOTALS, run_passes
+from jaxfilter.kalman.forward import TOTALS
+from jaxfilter.kalman.passes import run_passes
 from jaxfilter.kalman.recursion import merge
 from jaxfilter.kalman.score import is_gradient
 from jaxfilter.kalman.system import Plan, Rows, System
@@ -47,15 +48,13 @@ def run_shared(system: System, plan: Plan, names: Names) -> Outputs:
     system = with_one_covariance(system)
     # The derivative of a kernel would give each series its own gradient in every gain.
     fuses = suits_a_kernel(system) and not plan.dense and system.last_draws is None
-    states = system.sizes[0]
     plan = plan._replace(schedule=plan.schedule._replace(fused=fuses, split=fuses))
-    taped = states * (_TAPED_MATRICES * states + 2 * count_series(system))
-    return _loop_by_loop(system, plan, names, taped)
+    return _loop_by_loop(system, plan, names, count_taped(system, count_series(system)))
 
 
 def run_separately(system: System, plan: Plan, names: Names) -> Outputs:
     """As one kernel, unless that would store too much."""
-    series, taped = count_series(system), _TAPED_MATRICES * system.sizes[0] ** 2
+    series, taped = count_series(system), count_taped(system)
     if (fuses := suits_a_kernel(system)) and _fits_one_kernel(system, plan, names, taped):
         whole = plan._replace(schedule=plan.schedule._replace(kept=None))
         return last_steps(for_each(partial(_in_one_kernel, whole, names), system), plan)
@@ -112,10 +111,20 @@ def _fits_one_kernel(system: System, plan: Plan, names: Names, taped: int) -> bo
     series, entries = count_series(system), taped * system.rows.y.shape[1]
     if plan.schedule.kept is not None and series * entries > _MOST_TAPED_ON_A_CPU:
         return False
-    if not _goes_back(names):
-        return True
+    settles = plan.schedule.constant and series < _FEWEST_SERIES_TO_SHARE
+    return not _goes_back(names) or tapes_fit(system, series, settles)
+
+
+def tapes_fit(system: System, series: int, settles: bool = False) -> bool:
+    """Whether one kernel has room for the tapes of so many series."""
+    entries = count_taped(system) * system.rows.y.shape[1]
     if not xla.on_cpu():
         return series * entries <= _MOST_TAPED_ON_A_GPU
-    settles = plan.schedule.constant and series < _FEWEST_SERIES_TO_SHARE
     in_progress = min(series, _SERIES_IN_PROGRESS if _size(system) <= LARGEST_IN_LANES else 2)
     return in_progress * entries <= (_MOST_TAPED_IF_SETTLED if settles else _MOST_TAPED_ON_A_CPU)
+
+
+def count_taped(system: System, sharers: int = 0) -> int:
+    """The numbers that a backward pass needs of each step, for one series or for `sharers`."""
+    states = system.sizes[0]
+    return states * (_TAPED_MATRICES * states + 2 * sharers)

@@ -1,8 +1,8 @@
 """The outputs of a run over whole series: their names, shapes and derivatives."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -14,10 +14,11 @@ from jaxfilter.core.memory import check_fits
 from jaxfilter.factors.factor import differentiate_densely
 from jaxfilter.inference.changes import changes_in, has_tangents
 from jaxfilter.inference.collapse import is_separated, run_collapsed, run_expanded
-from jaxfilter.inference.routes import Route, run_route
-from jaxfilter.kalman.passes import TOTALS
+from jaxfilter.inference.routes import Route, are_alike, may_be_alike, run_route
+from jaxfilter.kalman.forward import TOTALS
 from jaxfilter.kalman.score import is_gradient
 from jaxfilter.kalman.system import System
+from jaxfilter.kalman.tangent_pass import COVARIANCES
 from jaxfilter.kernel import routines
 from jaxfilter.kernel.cotangents import scaled
 from jaxfilter.kernel.routines import Names, Outputs, count_series
@@ -76,12 +77,13 @@ def sweep(
     return differentiate_densely(run, system)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Sweep:
     """The `routines.Routine` behind every call on whole series. The fields are `Route`'s."""
 
     kept: int
     parallel: bool = False
+    alike: bool = False
 
     def shape(self, arguments: System, name: str) -> tuple[int, ...]:
         if name in TOTALS:
@@ -117,18 +119,30 @@ class Sweep:
             changes["log_likelihood"] = jnp.asarray(
                 sum(_inner_product(outputs[path], moving[path]) for path in scored)
             )
-        others = tuple(name for name in names if name not in by_score)
-        if {*others} - {"rejected"} and has_tangents(arguments, others):
-            found = changes_in(others, arguments, moving, jnp.isnan(outputs["log_likelihood"]))
-            changes |= {name: x[:, -self.kept :] for name, x in found.items()}
-        elif others:
-
-            def differentiable(values: dict[str, Array]) -> Outputs:
-                return self.run_for_derivatives(arguments.replacing(values), others, outputs)
-
-            values = {path: arrays[path] for path in moving}
-            changes |= jax.jvp(differentiable, (values,), (moving,))[1]
+        if others := tuple(name for name in names if name not in (*by_score, "rejected")):
+            changes |= self._tangents(arguments, moving, others, outputs)
         return outputs, changes
+
+    def _tangents(self, system: System, moving: Outputs, names: Names, values: Outputs) -> Outputs:
+        def densely(sweep: Sweep) -> Outputs:
+            def run(arrays: Outputs) -> Outputs:
+                return sweep.run_for_derivatives(system.replacing(arrays), names, values)
+
+            arrays = {path: x for path, x in system.by_path().items() if path in moving}
+            return jax.jvp(run, (arrays,), (moving,))[1]
+
+        def from_records() -> Outputs:
+            found = changes_in(names, system, moving, jnp.isnan(values["log_likelihood"]))
+            found = {name: x[:, -self.kept :] for name, x in found.items()}
+            unbounded = COVARIANCES & {*names} if system.start.is_diffuse else ()
+            return found | {x: jnp.where(jnp.isinf(values[x]), 0, found[x]) for x in unbounded}
+
+        if not has_tangents(system, names, moving):
+            return densely(self)
+        if not may_be_alike(system):
+            return from_records()
+        regression = partial(densely, dataclasses.replace(self, alike=True))
+        return lax.cond(are_alike(system), regression, from_records)
 
     def run_for_derivatives(self, system: System, names: Names, values: Outputs) -> Outputs:
         """A dense pass, in which the series whose `values` are NaN keep those, as constants.
@@ -148,7 +162,7 @@ class Sweep:
         return {name: replace(values[name], outputs[name]) for name in names}
 
     def run(self, system: System, names: Names, dense: bool) -> Outputs:
-        route = Route(self.kept, dense, self.parallel)
+        route = Route(self.kept, dense, self.parallel, self.alike)
         if not is_separated(system):
             return run_route(system, names, route)
         if dense or system.last_draws is not None:

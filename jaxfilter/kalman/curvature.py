@@ -4,23 +4,58 @@ The step keeps the factors and gains that it has recorded. What a change adds to
 value, so a kernel drops most terms, and nothing is divided by a variance that may vanish.
 """
 
+from collections.abc import Collection
+
 import jax.numpy as jnp
 from jax import lax
 
 from jaxfilter.core.arrays import product
 from jaxfilter.core.matrices import Matrix, Scalar, Vector, identity, sandwich
 from jaxfilter.factors.factor import Factor, finite_covariance
-from jaxfilter.kalman.adjoint import matrices_of
-from jaxfilter.kalman.forward import Record
-from jaxfilter.kalman.linearisation import Relinearisation, relinearisations
+from jaxfilter.kalman import loops
+from jaxfilter.kalman.adjoint import matrices_of, without_overflow
+from jaxfilter.kalman.forward import TOTALS, Record, begin, run_forward, totals
+from jaxfilter.kalman.linearisation import Relinearisation, needs_belief, relinearisations
 from jaxfilter.kalman.methods import Method
-from jaxfilter.kalman.system import Rows
-from jaxfilter.kalman.tangents import Change, observed_part, regress
+from jaxfilter.kalman.recursion import Recursion, reused, undivided
+from jaxfilter.kalman.system import Plan, Rows, System
+from jaxfilter.kalman.tangents import TAPED, Change, observed_part, of_the_prior, regress, turns
 from jaxfilter.kernel.cotangents import forgiving, tangent_only
 from jaxfilter.kernel.routines import Outputs
 
 
-def likelihood_step(
+def has_curvature(system: System, plan: Plan, names: Collection[str]) -> bool:
+    """Whether `changed_totals` serves for the gradients in `names`."""
+    rows = system.rows
+    if rows.fades or rows.seen is not None or (system.start.is_diffuse and turns(rows, names)):
+        return False
+    moves = needs_belief(plan.method, rows.transition, observes=False)
+    return not (moves or needs_belief(plan.method, rows.observation, observes=True))
+
+
+def changed_totals(system: System, plan: Plan) -> Outputs:
+    """The totals, of which the log-likelihood has derivatives."""
+    fixed, settles = lax.stop_gradient(system), plan.rule is None and system.rows.is_constant(0)
+    plain = Plan(plan.schedule._replace(constant=settles), False, plan.rule)
+    prior, _ = beginning = begin(fixed.start, plain)
+    forward = run_forward(beginning, fixed.rows, plain, (*TAPED, *TOTALS), unread=())
+    first = of_the_prior(prior, system.start.mean, system.start.noise.cov)
+    inputs = system.rows, forward.tape.records, forward.outputs
+    terms = loops.run(_recursion(plan.method), first, None, inputs, plan.schedule).outputs
+    found = totals(forward.carry)
+    return found | {"log_likelihood": found["log_likelihood"] + tangent_only(terms.sum())}
+
+
+@reused
+def _recursion(method: Method) -> Recursion:
+    def step(predicted: Change, inputs: tuple, _: None) -> tuple:
+        row, *recorded = inputs
+        return *_step(method, predicted, row, *without_overflow(recorded, row)), None
+
+    return undivided(step)
+
+
+def _step(
     method: Method, predicted: Change, row: Rows, record: Record, taped: Outputs
 ) -> tuple[Change, Scalar]:
     """The next state's change, and the step's log-likelihood but for a constant.

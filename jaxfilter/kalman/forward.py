@@ -40,6 +40,8 @@ from jaxfilter.kalman.step import State
 from jaxfilter.kalman.system import Plan, Rows, Start
 from jaxfilter.kernel.cotangents import forgiving
 
+TOTALS = ("log_likelihood", "coarseness", "stalled")
+
 
 class Around(NamedTuple):
     """The covariances around which a step was linearised.

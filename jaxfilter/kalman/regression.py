@@ -21,7 +21,8 @@ from jaxfilter.core.matrices import Flag, Matrix, Scalar, Vector, diagonal
 from jaxfilter.core.rounding import epsilon, reciprocal, root
 from jaxfilter.factors.factor import Factor, covariance, diffuse_factor, transform
 from jaxfilter.kalman.backward import SMOOTHED
-from jaxfilter.kalman.passes import TOTALS, Run
+from jaxfilter.kalman.forward import TOTALS
+from jaxfilter.kalman.passes import Run
 from jaxfilter.kalman.score import START_MEAN, B, D, Y
 from jaxfilter.kalman.system import Rows, Start, System
 from jaxfilter.kernel.routines import Names, Outputs

@@ -59,12 +59,12 @@ def round_trip(
         return last, outputs | totals(forward.carry)
 
     length = -(-steps // segments)
-    padded = pad_rows(system.rows, segments * length - steps)
+    whole = pad_rows(system.rows, segments * length - steps)
 
     def cut(segment: Array | int) -> Rows:
         return jax.tree.map(
             lambda x: lax.dynamic_slice_in_dim(x, segment * length, length) if len(x) > 1 else x,
-            padded,
+            whole,
         )
 
     # One loop goes out and back, so that both ways run the same compiled forward pass.
@@ -96,12 +96,15 @@ def round_trip(
 
 def pad_rows(rows: Rows, extra: int) -> Rows:
     """Add steps at which nothing is observed."""
+    return padded(rows, extra)._replace(y=padded(rows.y, extra, jnp.nan))
 
-    def pad(array: Array, value: float = 0) -> Array:
+
+def padded(arrays: PyTree, extra: int, value: float = 0) -> PyTree:
+    def pad(array: Array) -> Array:
         widths = [(0, extra)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, widths, constant_values=value) if len(array) > 1 else array
 
-    return jax.tree.map(pad, rows)._replace(y=pad(rows.y, jnp.nan))
+    return jax.tree.map(pad, arrays)
 
 
 def _get(rows: PyTree, index: Array | int) -> PyTree:

@@ -19,10 +19,12 @@ from jaxfilter.kalman.adjoint import matrices_of
 from jaxfilter.kalman.forward import Record
 from jaxfilter.kalman.linearisation import Relinearisation, relinearisations
 from jaxfilter.kalman.methods import Method
-from jaxfilter.kalman.score import Y
+from jaxfilter.kalman.score import F, H, Y
 from jaxfilter.kalman.system import Rows
 from jaxfilter.kernel.cotangents import forgiving, tangent_only
 from jaxfilter.kernel.routines import Outputs
+
+TAPED = "predicted_mean", "mean", "decorrelated"
 
 
 class Change(NamedTuple):
@@ -58,22 +60,15 @@ class Changes(NamedTuple):
     motion: Change
 
 
-class Direction(NamedTuple):
-    """Changes in a system's arrays, by their paths."""
-
-    start: Outputs
-    rows: Outputs
-
-
-def direction_of(changes: Outputs) -> Direction:
-    rows = {path: x for path, x in changes.items() if path.startswith("rows.")}
-    return Direction({path: x for path, x in changes.items() if path not in rows}, rows)
+def turns(rows: Rows, paths: Collection[str]) -> bool:
+    """Whether changes in these arrays may turn a diffuse direction, which no `Change` follows."""
+    return bool(rows.functions) or F in paths or H in paths
 
 
 def of_the_prior(prior: Factor, mean: Vector, cov: Matrix) -> Change:
     """To every order. A variance stretches the basis, which keeps its digits however wide it is."""
     (mean, cov), whole = tangent_only((mean, cov)), finite_covariance(prior)
-    precisions = reciprocal(diagonal(whole))
+    precisions = reciprocal(diagonal(whole)) if prior.diffuse is None else jnp.zeros_like(mean)
     stretch = (jnp.sqrt(1 + diagonal(cov) * precisions) - 1)[:, None]
     is_done = identity(len(cov), bool) & (precisions > 0)
     rest = cov - with_transpose(stretch * whole * (1 + stretch.T / 2))

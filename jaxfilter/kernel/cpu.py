@@ -23,8 +23,8 @@ from jaxfilter.kernel.rolled.interpreter import RolledProgram
 from jaxfilter.kernel.rolled.tables import ALIGNMENT
 
 # Unrolled code takes time to compile in proportion to its operations. It gains most on a batch.
-_MOST_UNROLLED, _MOST_UNROLLED_IN_A_BATCH = 9_000, 50_000
-_SMALL_ARRAY = 30
+# These are the most operations, and the mean size up to which arrays are small.
+_UNROLLED, _UNROLLED_IN_A_BATCH = (9_000, 15), (50_000, 30)
 # Waking a thread takes about as long as this many operations.
 _LEAST_WORK = 200_000
 
@@ -75,11 +75,10 @@ def compile_kernel(
 
 def _repays_unrolling(jaxpr: ClosedJaxpr, is_batch: bool) -> bool:
     operations = count_operations(jaxpr)
-    if not is_batch:
-        return operations <= _MOST_UNROLLED
+    most, small = _UNROLLED_IN_A_BATCH if is_batch else _UNROLLED
     # Many small arrays leave a rolled kernel little to fill its lanes with.
-    are_small = operations <= _SMALL_ARRAY * len([*primitives_in(jaxpr)])
-    return operations <= _MOST_UNROLLED_IN_A_BATCH * (1.6 if are_small else 1)
+    are_small = operations <= small * len([*primitives_in(jaxpr)])
+    return operations <= most * (1.6 if are_small else 1)
 
 
 def _vector_bytes() -> int:

@@ -15,7 +15,7 @@ from jaxfilter.kernel import primitive, routes
 from jaxfilter.kernel.devices import varying_alike
 from jaxfilter.kernel.graph import UnsupportedError
 from jaxfilter.kernel.streams import STEPS
-from jaxfilter.kernel.tasks import Task, Type, chosen, inverse, merged, sized
+from jaxfilter.kernel.tasks import Form, Task, Type, chosen, inverse, merged, sized
 
 _is_rare = contextvars.ContextVar("is_rare", default=False)
 
@@ -25,7 +25,7 @@ def fuse(
     steps: int | Sequence[int] = (),
     *,
     derivatives: bool | Callable = True,
-    unrolls: bool = True,
+    form: Form = None,
 ) -> Callable:
     """`function`, as one machine kernel that also takes in any `vmap` or derivative around it.
 
@@ -38,7 +38,8 @@ def fuse(
             number is read at run time, so another length generates no new code.
         derivatives: If False they are left to XLA, for a function whose own would be too long.
             If a function, one with the same values that is differentiated in its place.
-        unrolls: If False, a CPU keeps its arrays as loops, for a function of long vectors.
+        form: "rolled" keeps arrays as loops on a CPU, for a function of long vectors. "plain"
+            leaves the function to XLA, so that only `derivatives` has any effect.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -67,7 +68,7 @@ def fuse(
             routes.announce(name, str(error))
             return (derivatives if callable(derivatives) else function)(*arguments)
         task = dataclasses.replace(
-            task, has_derivatives=bool(derivatives), is_rare=_is_rare.get(), unrolls=unrolls
+            task, has_derivatives=bool(derivatives), is_rare=_is_rare.get(), form=form
         )
         if callable(derivatives):
             twin = dataclasses.replace(task, rule=_twin_leaves, sources=(derivatives, layout))

@@ -72,6 +72,8 @@ def choose(
         *sizes,
         *(n for x in (*task.inputs, *task.outputs) for n in sized(x.shape, steps)[:1]),
     ]
+    if task.form == "plain":
+        return None
     if context.lowering_parameters.for_export:
         found: Callable | str = "it is being exported"
     elif min(lengths, default=1) < 1:
@@ -106,7 +108,9 @@ def _compiled_in(
         jaxpr, buffers = program.traced(task, mapped, levels)
         with np.errstate(all="ignore"):  # constants fold as the processor would compute them
             if platform == "cpu":
-                return cpu.compile_kernel(jaxpr, buffers, levels, task.is_rare, task.unrolls)
+                return cpu.compile_kernel(
+                    jaxpr, buffers, levels, task.is_rare, task.form != "rolled"
+                )
             return gpu.compile_kernel(jaxpr, buffers, levels)
     except UnsupportedError as error:
         return str(error)

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxtyping import Array
 from jaxfilter.kernel.streams import evaluated, is_long
 
 Mask = tuple[bool, ...]
+Form = Literal["rolled", "plain"] | None
 PRIMITIVE = "jaxfilter_fused"
 
 
@@ -50,7 +51,7 @@ class Task:
     sources: tuple
     has_derivatives: bool = True
     is_rare: bool = False
-    unrolls: bool = True
+    form: Form = None
     twin: "Task | None" = None
 
     def __call__(self, *arrays: Array) -> list[Array]:
@@ -58,7 +59,7 @@ class Task:
 
     def derived(self, name: str, *parts: Any, twin: "Task | None" = None) -> "Task":
         """Another that is compiled in the same way."""
-        return Task(f"{name}({self})", *parts, True, self.is_rare, self.unrolls, twin)  # type: ignore[call-arg]
+        return Task(f"{name}({self})", *parts, True, self.is_rare, self.form, twin)  # type: ignore[call-arg]
 
     def __repr__(self) -> str:
         return self.name

@@ -1,4 +1,4 @@
-"""Derivatives are right on the routes for shared models, long series, and large or diffuse states."""
+"""Derivatives on the routes for shared models, long series, and large or diffuse states."""
 
 from functools import partial
 
@@ -133,7 +133,9 @@ def test_a_wide_network_runs_in_a_kernel():
             found = weights[2] @ jnp.tanh(weights[1] @ jnp.tanh(weights[0] @ x))
             return jnp.append(found, jnp.sqrt(found[0] - found[0]))
 
-        model = jf.StateSpaceModel(jf.Gaussian([0, 1], 1), jf.Linear(np.eye(2), 1), jf.Nonlinear(see, 1))
+        model = jf.StateSpaceModel(
+            jf.Gaussian([0, 1], 1), jf.Linear(np.eye(2), 1), jf.Nonlinear(see, 1)
+        )
         return jf.log_likelihood(model, ys).sum()
 
     loss, direction = jax.jit(jax.value_and_grad(likelihood)), random_direction(random, weights)

@@ -1,5 +1,7 @@
 """Derivatives equal finite differences of the oracle, in directions that raise ranks too."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -42,17 +44,10 @@ def test_forward_derivatives_of_every_field(family):
     for seed in range(5):
         arguments, direction = problem(family, seed)
         found, expected = change(arguments, direction), oracle.derivatives(arguments, direction)
-        # While the state is diffuse, only the smoother's results are finite.
-        first = 4 if isinstance(arguments[0].prior, jf.Diffuse) else 0
-        for name, value in found.items():
-            rows = ... if name.startswith(("smoothed", "lag", "log")) else slice(first, None)
-            known = ~np.isnan(expected[name][rows])
-            close(
-                np.array(value)[rows][known],
-                expected[name][rows][known],
-                1e-6,
-                f"{name}, seed {seed}",
-            )
+        for name, value in oracle.answers(*arguments).items():
+            if name in found:
+                known = np.isfinite(value)
+                close(np.array(found[name])[known], expected[name][known], 1e-6, f"{name}, {seed}")
 
 
 def test_gradient_of_filtered_and_smoothed_outputs_under_vmap():
@@ -125,8 +120,27 @@ def test_gradient_in_a_loading_on_a_state_that_is_still_diffuse():
     model = jf.StateSpaceModel(jf.Diffuse(2), jf.Linear([[1, 1], [0, 1]], 0.1), observation)
     random = np.random.default_rng(0)
     ys, direction = random.normal(size=(5, 2)), random_direction(random, model)
-    expected = oracle.derivatives((model, ys), (direction, 0 * ys))["log_likelihood"]
-    close(inner_product(jax.grad(jf.log_likelihood)(model, ys), direction), expected)
+    expected = oracle.derivatives((model, ys), (direction, 0 * ys))
+    for name, found in jax.jit(
+        lambda: jax.jvp(partial(all_fields, ys=ys), (model,), (direction,))
+    )()[1].items():
+        # The filter's first two predictions jump with such a change.
+        rows = ... if name.startswith(("smoothed", "lag", "log")) else slice(2, None)
+        close(found[rows], expected[name][rows], 1e-8, name)
+
+
+def test_gradient_of_a_mean_in_a_wide_prior():
+    random = np.random.default_rng(0)
+    model, ys, _ = families.dense(random)
+    change = random_direction(random, model).prior.cov
+
+    def moved(t):
+        return eqx.tree_at(lambda x: x.prior.cov, model, np.diag([1e12, 1e10, 1e11]) + t * change)
+
+    direction = jax.tree.map(lambda a, b: a - b, moved(2.0**40), moved(0))
+    expected = oracle.derivatives((moved(0), ys), (direction, 0 * ys))["smoothed_mean"] / 2**40
+    found = jax.jit(jax.jacfwd(lambda t: jf.smooth(moved(t), ys).mean))(0.0)
+    close(1e10 * found, 1e10 * expected, 1e-14)  # a relative change, to within rounding
 
 
 def test_a_weighted_sum_over_series_that_share_a_model():

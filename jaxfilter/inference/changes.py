@@ -1,7 +1,7 @@
 """The tangents of the outputs of all the series of a system, as one kernel."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -34,21 +34,20 @@ from jaxfilter.kalman.tangent_pass import (
     direction_of,
     run_tangents,
 )
-from jaxfilter.kalman.tangents import turns
 from jaxfilter.kernel.routines import Names, Outputs, count_series
 
 # Each block computes the covariances again. A larger one would leave a core's cache.
 _MOST_SERIES_IN_A_BLOCK = 256
 
 
-def has_tangents(system: System, names: Names, moving: Collection[str]) -> bool:
-    """Whether `changes_in` serves, for changes in the `moving` arrays."""
+def has_tangents(system: System, names: Names) -> bool:
+    """Whether `changes_in` serves. The rest takes a dense pass."""
     start, rows = system.start, system.rows
     if start.unknowns is not None or system.last_draws is not None or is_separated(system):
         return False
     return (
         {*names} <= WITH_TANGENTS
-        and not (rows.fades or (start.is_diffuse and turns(rows, moving)))
+        and not (rows.fades or (start.is_diffuse and rows.functions))
         and all(function.mode == "forward" for function in rows.functions)
     )
 

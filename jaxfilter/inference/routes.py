@@ -35,18 +35,18 @@ class Route(NamedTuple):
         kept: For how many of the last steps to return outputs.
         dense: Whether the run is to be differentiated.
         parallel: Whether to run in parallel in time.
-        alike: Whether diffuse states are already known to be alike.
+        alike: Whether diffuse states are alike, if that is known.
     """
 
     kept: int
     dense: bool
     parallel: bool = False
-    alike: bool = False
+    alike: bool | None = None
 
 
 def run_route(system: System, names: Names, route: Route) -> Outputs:
     """A series whose diffuse states turn out to be alike is run again, with them as unknowns."""
-    if not may_be_alike(system):
+    if route.alike is False or not may_be_alike(system):
         return _run_usual(system, names, route)
     watched = _with_sizes(system)
     if route.alike:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -10,13 +10,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxfilter import kernel
 from jaxfilter.core.memory import check_fits
 from jaxfilter.factors.factor import differentiate_densely
 from jaxfilter.inference.changes import changes_in, has_tangents
 from jaxfilter.inference.collapse import is_separated, run_collapsed, run_expanded
 from jaxfilter.inference.routes import Route, are_alike, may_be_alike, run_route
+from jaxfilter.kalman.backward import SMOOTHED
 from jaxfilter.kalman.forward import TOTALS
-from jaxfilter.kalman.score import is_gradient
+from jaxfilter.kalman.score import F, H, is_gradient
 from jaxfilter.kalman.system import System
 from jaxfilter.kalman.tangent_pass import COVARIANCES
 from jaxfilter.kernel import routines
@@ -83,7 +85,7 @@ class Sweep:
 
     kept: int
     parallel: bool = False
-    alike: bool = False
+    alike: bool | None = None
 
     def shape(self, arguments: System, name: str) -> tuple[int, ...]:
         if name in TOTALS:
@@ -124,8 +126,9 @@ class Sweep:
         return outputs, changes
 
     def _tangents(self, system: System, moving: Outputs, names: Names, values: Outputs) -> Outputs:
-        def densely(sweep: Sweep) -> Outputs:
+        def densely(alike: bool | None = None) -> Outputs:
             def run(arrays: Outputs) -> Outputs:
+                sweep = dataclasses.replace(self, alike=alike)
                 return sweep.run_for_derivatives(system.replacing(arrays), names, values)
 
             arrays = {path: x for path, x in system.by_path().items() if path in moving}
@@ -134,15 +137,35 @@ class Sweep:
         def from_records() -> Outputs:
             found = changes_in(names, system, moving, jnp.isnan(values["log_likelihood"]))
             found = {name: x[:, -self.kept :] for name, x in found.items()}
-            unbounded = COVARIANCES & {*names} if system.start.is_diffuse else ()
-            return found | {x: jnp.where(jnp.isinf(values[x]), 0, found[x]) for x in unbounded}
+            if not system.start.is_diffuse:
+                return found
+            if F in moving or H in moving:
+                found = self._mended(system, found, partial(densely, alike=False))
+            bounded = {
+                x: jnp.where(jnp.isinf(values[x]), 0, found[x]) for x in COVARIANCES & {*names}
+            }
+            return found | bounded
 
-        if not has_tangents(system, names, moving):
-            return densely(self)
+        if not has_tangents(system, names):
+            return densely()
         if not may_be_alike(system):
             return from_records()
-        regression = partial(densely, dataclasses.replace(self, alike=True))
-        return lax.cond(are_alike(system), regression, from_records)
+        return lax.cond(are_alike(system), partial(densely, alike=True), from_records)
+
+    def _mended(self, system: System, found: Outputs, densely: Callable[[], Outputs]) -> Outputs:
+        """An undetermined mean follows its diffuse direction, which only a dense pass turns."""
+        covs = {x: "smoothed_cov" if x in SMOOTHED else "predicted_cov" for x in found}
+        values = routines.call(self, lax.stop_gradient(system), tuple(dict.fromkeys(covs.values())))
+        are_open = {name: jnp.isinf(values[cov]).any((2, 3)) for name, cov in covs.items()}
+
+        def mended() -> Outputs:
+            return jax.tree.map(_where, are_open, densely(), found)
+
+        if "predicted_cov" in values:
+            return mended()
+        return lax.cond(
+            jnp.isinf(values["smoothed_cov"]).any(), kernel.rarely(mended), lambda: found
+        )
 
     def run_for_derivatives(self, system: System, names: Names, values: Outputs) -> Outputs:
         """A dense pass, in which the series whose `values` are NaN keep those, as constants.
@@ -153,10 +176,7 @@ class Sweep:
             return self.run(system, names, dense=True)
         diverged = jnp.isnan(values["log_likelihood"])
 
-        def replace(new: Array, old: Array) -> Array:
-            return jnp.where(diverged.reshape(-1, *[1] * (old.ndim - 1)), new, old)
-
-        stand_in = jnp.argmin(diverged)
+        stand_in, replace = jnp.argmin(diverged), partial(_where, diverged)
         system = jax.tree.map(lambda x: replace(x[stand_in], x) if len(x) > 1 else x, system)
         outputs = self.run(system, names, dense=True)
         return {name: replace(values[name], outputs[name]) for name in names}
@@ -168,6 +188,12 @@ class Sweep:
         if dense or system.last_draws is not None:
             return run_expanded(system, names, partial(run_route, route=route))
         return run_collapsed(system, names, partial(run_route, route=route))
+
+
+def _where(leading: Array, chosen: Array, otherwise: Array) -> Array:
+    """With a mask on the leading axes."""
+    mask = jnp.expand_dims(leading, range(leading.ndim, otherwise.ndim))
+    return jnp.where(mask, chosen, otherwise)
 
 
 def _inner_product(gradient: Array, tangent: Array) -> Array:

@@ -18,8 +18,9 @@ from jaxfilter.kalman.forward import TOTALS, Record, begin, run_forward, totals
 from jaxfilter.kalman.linearisation import Relinearisation, needs_belief, relinearisations
 from jaxfilter.kalman.methods import Method
 from jaxfilter.kalman.recursion import Recursion, reused, undivided
+from jaxfilter.kalman.score import F, H
 from jaxfilter.kalman.system import Plan, Rows, System
-from jaxfilter.kalman.tangents import TAPED, Change, observed_part, of_the_prior, regress, turns
+from jaxfilter.kalman.tangents import TAPED, Change, observed_part, of_the_prior, regress
 from jaxfilter.kernel.cotangents import forgiving, tangent_only
 from jaxfilter.kernel.routines import Outputs
 
@@ -27,7 +28,9 @@ from jaxfilter.kernel.routines import Outputs
 def has_curvature(system: System, plan: Plan, names: Collection[str]) -> bool:
     """Whether `changed_totals` serves for the gradients in `names`."""
     rows = system.rows
-    if rows.fades or rows.seen is not None or (system.start.is_diffuse and turns(rows, names)):
+    # A change in a matrix may turn a diffuse direction.
+    turns = system.start.is_diffuse and (rows.functions or F in names or H in names)
+    if turns or rows.fades or rows.seen is not None:
         return False
     moves = needs_belief(plan.method, rows.transition, observes=False)
     return not (moves or needs_belief(plan.method, rows.observation, observes=True))

@@ -44,7 +44,7 @@ def smoother_step(
     decorrelated: Vector,
     names: Collection[str],
 ) -> tuple[Later, Outputs]:
-    (sensor, filtered, motion), (moves, _) = changes, adjoint.matrices_of(record, row)
+    (sensor, filtered, motion, tilt), (moves, _) = changes, adjoint.matrices_of(record, row)
     basis, source_gain, (back, residual, _), next_basis = record.lookback
     information, found = adjoint.step_information(later.information, record, row)
     assert found.times_cov is not None
@@ -64,6 +64,7 @@ def smoother_step(
     eye, cross, pushed = identity(len(cov), cov.dtype), product(basis, cov), product(basis, to_push)
     kept = eye - product(pushed, moves)
     own_mean, own_cov = _effect(filtered, kept, revision, on_filtered, cross)
+    own_mean += 0 if tilt is None else product(cross, tilt)
     smoothed_cov = with_transpose(own_cov + sandwich(basis, cov_change)) / 2
 
     def lag_one() -> Matrix:

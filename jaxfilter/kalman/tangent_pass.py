@@ -23,7 +23,7 @@ from jaxfilter.kalman.round_trip import pad_rows, padded
 from jaxfilter.kalman.score import START_COV, START_MEAN
 from jaxfilter.kalman.smoother_tangents import Later, after_the_last, smoother_step
 from jaxfilter.kalman.system import Plan, System
-from jaxfilter.kalman.tangents import TAPED, Change, filter_step, of_the_prior
+from jaxfilter.kalman.tangents import TAPED, filter_step, of_the_prior
 from jaxfilter.kernel.routines import Names, Outputs
 
 COVARIANCES = {"cov", "variance", "predicted_cov", "innovation_cov", *SMOOTHED[1:]}
@@ -66,7 +66,8 @@ def run_tangents(system: System, direction: Direction, plan: Plan, names: Names)
     prior, _ = beginning = begin(system.start, plan)
     zeros, smooths = jnp.zeros_like(prior.basis), any(name in SMOOTHED for name in names)
     changes = direction.start.get(START_MEAN, zeros[0]), direction.start.get(START_COV, zeros)
-    first = beginning, jax.jvp(partial(of_the_prior, prior), (zeros[0], zeros), changes)[1]
+    change = jax.jvp(partial(of_the_prior, prior), (zeros[0], zeros), changes)[1]
+    first = beginning, (change, zeros[0] if system.start.is_diffuse else None)
     if segments == 1:
         ((last, _), _), recorded, outputs = there(first, (system.rows, direction.rows))
         return outputs | (back(after_the_last(last), recorded)[1] if smooths else {})
@@ -98,7 +99,7 @@ def _by_segments(
 
 @reused
 def _recursions(method: Method, names: Names) -> tuple[Recursion, Recursion]:
-    def filtering(predicted: Change, inputs: tuple, _: None) -> tuple:
+    def filtering(predicted: tuple, inputs: tuple, _: None) -> tuple:
         row, changed, *recorded = inputs
         record, taped = without_overflow(recorded, row)
         return *filter_step(method, predicted, row, changed, record, taped, names), None

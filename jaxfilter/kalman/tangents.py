@@ -19,7 +19,7 @@ from jaxfilter.kalman.adjoint import matrices_of
 from jaxfilter.kalman.forward import Record
 from jaxfilter.kalman.linearisation import Relinearisation, relinearisations
 from jaxfilter.kalman.methods import Method
-from jaxfilter.kalman.score import F, H, Y
+from jaxfilter.kalman.score import Y
 from jaxfilter.kalman.system import Rows
 from jaxfilter.kernel.cotangents import forgiving, tangent_only
 from jaxfilter.kernel.routines import Outputs
@@ -46,6 +46,9 @@ class Change(NamedTuple):
         mean, basis = product(matrix, self.mean), product(matrix, self.basis)
         return Change(mean, basis, sandwich(matrix, self.cov))
 
+    def tilted(self, cross: Matrix, tilt: Vector | None) -> "Change":
+        return self if tilt is None else self._replace(mean=self.mean + product(cross, tilt))
+
     def plus(self, other: "Change") -> "Change":
         return jax.tree.map(jnp.add, self, other)
 
@@ -53,38 +56,42 @@ class Change(NamedTuple):
 class Changes(NamedTuple):
     """What a step's sensor adds to the decorrelated innovation's negative, the filtered state's
     change, and what the transition adds to that.
+
+    Under a diffuse prior, the means leave out a `tilt` of the density of z by exp(tiltᵀz), which
+    would move a diffuse state infinitely far.
     """
 
     sensor: Change
     filtered: Change
     motion: Change
-
-
-def turns(rows: Rows, paths: Collection[str]) -> bool:
-    """Whether changes in these arrays may turn a diffuse direction, which no `Change` follows."""
-    return bool(rows.functions) or F in paths or H in paths
+    tilt: Vector | None
 
 
 def of_the_prior(prior: Factor, mean: Vector, cov: Matrix) -> Change:
-    """To every order. A variance stretches the basis, which keeps its digits however wide it is."""
+    """To every order. The basis takes what it can, which keeps its digits however wide it is."""
     (mean, cov), whole = tangent_only((mean, cov)), finite_covariance(prior)
-    precisions = reciprocal(diagonal(whole)) if prior.diffuse is None else jnp.zeros_like(mean)
-    stretch = (jnp.sqrt(1 + diagonal(cov) * precisions) - 1)[:, None]
-    is_done = identity(len(cov), bool) & (precisions > 0)
-    rest = cov - with_transpose(stretch * whole * (1 + stretch.T / 2))
-    return Change(mean, stretch * prior.basis, jnp.where(is_done, 0, rest))
+    if prior.diffuse is not None:  # later sources mix these with the diffuse ones
+        return Change(mean, jnp.zeros_like(prior.basis), cov)
+    scales = reciprocal(with_transpose(diagonal(whole)[None]))
+    stretch, between = cov * scales, jnp.where(identity(len(cov), bool), 0, whole)
+    rest = jnp.where(scales > 0, 0, cov) - with_transpose(product(stretch, between))
+    return Change(mean, product(stretch, prior.basis), rest - sandwich(stretch, whole))
 
 
 def filter_step(
     method: Method,
-    predicted: Change,
+    before: tuple[Change, Vector | None],
     row: Rows,
     changed: Outputs,
     record: Record,
     taped: Outputs,
     names: Collection[str],
-) -> tuple[Change, tuple[Changes, Outputs]]:
-    """`changed` has the tangents of the row's arrays, and `taped` the step's own outputs."""
+) -> tuple[tuple, tuple[Changes, Outputs]]:
+    """From the predicted state's change and tilt to the next one's.
+
+    `changed` has the tangents of the row's arrays, and `taped` the step's own outputs.
+    """
+    predicted, earlier_tilt = before
     assert record.around is not None
     (moves, sees), basis = matrices_of(record, row), record.lookback.basis
     belief = Factor(basis, record.around.variances)
@@ -107,41 +114,55 @@ def filter_step(
 
     predicted_cov = predicted.whole_cov(cross := basis * belief.weights)
     sensor = added(seeing, sees, taped["predicted_mean"], predicted.mean, predicted_cov)
-    expected = predicted.through(sees).plus(sensor)
+    expected = (tilted := predicted.tilted(cross, earlier_tilt)).through(sees).plus(sensor)
     sensor = observed_part(sensor._replace(mean=sensor.mean - changed.get(Y, 0)), row)
     sensor = sensor.through(record.gain.decorrelate)
-    filtered, image = _update(predicted, sensor, sees, record, taped["decorrelated"])
+    filtered, tilt, image = _update(*before, sensor, sees, record, taped["decorrelated"])
 
     filtered_cov = filtered.whole_cov(record.around.cross)
     motion = added(moving, moves, taped["mean"], filtered.mean, filtered_cov)
     following = filtered.through(moves).plus(motion)
-    following = following._replace(basis=product(following.basis, record.lookback.reversal.matrix))
+    back = record.lookback.reversal.matrix
+    following = following._replace(basis=product(following.basis, back))
     makers = {
-        "mean": lambda: filtered.mean,
+        "mean": lambda: filtered.tilted(record.around.cross, tilt).mean,
         "cov": lambda: filtered_cov,
         "variance": lambda: diagonal(filtered_cov),
-        "predicted_mean": lambda: predicted.mean,
+        "predicted_mean": lambda: tilted.mean,
         "predicted_cov": lambda: predicted_cov,
         "expected": lambda: expected.mean,
         "innovation": lambda: changed.get(Y, 0) - expected.mean,
         "innovation_cov": lambda: expected.whole_cov(product(sees, cross)),
-        "normalised": lambda: _normalised(image, record, taped["decorrelated"]),
+        "normalised": lambda: _normalised(
+            image.tilted(product(record.gain.decorrelate, sees, cross), earlier_tilt),
+            record,
+            taped["decorrelated"],
+        ),
     }
     outputs = {name: make() for name, make in makers.items() if name in names}
-    return following, (Changes(sensor, filtered, motion), outputs)
+    after = following, None if tilt is None else product(tilt, back)
+    return after, (Changes(sensor, filtered, motion, tilt), outputs)
 
 
 def _update(
-    predicted: Change, sensor: Change, matrix: Matrix, record: Record, decorrelated: Vector
-) -> tuple[Change, Change]:
-    """The changes in the filtered state, and in the decorrelated innovation's negative."""
+    predicted: Change,
+    tilt: Vector | None,
+    sensor: Change,
+    matrix: Matrix,
+    record: Record,
+    decorrelated: Vector,
+) -> tuple[Change, Vector | None, Change]:
+    """The filtered state's change and tilt, and the decorrelated image's change."""
     assert record.around is not None
     loading = product(record.gain.decorrelate, matrix)
     image = predicted.through(loading).plus(sensor)
     left, shared = regress(predicted, sensor, image, loading, record.gain.matrix)
-    shared += product(record.around.cross, image.basis.T)
+    if tilt is None:
+        shared += product(record.around.cross, image.basis.T)
+    else:
+        tilt += product(record.gain.precision * decorrelated, image.basis)
     gain = product(left.basis, record.lookback.gain) + shared * record.gain.precision
-    return left._replace(mean=left.mean + product(gain, decorrelated)), image
+    return left._replace(mean=left.mean + product(gain, decorrelated)), tilt, image
 
 
 def regress(

@@ -20,6 +20,7 @@ from jaxfilter.inference.series import (
     count_taped,
     repays_sharing,
     suits_a_kernel,
+    takes_turns,
     tapes_fit,
     with_one_covariance,
 )
@@ -64,13 +65,17 @@ def changes_in(
         arguments = system, direction, failed & (series > 1)
         if fuses and tapes_fit(system, series):
             return for_each(partial(_fused, tangents, plan, names), *arguments)
-        return _loop_by_loop(plan, names, series * count_taped(system), fuses, *arguments)
+        in_turn = takes_turns(system)
+        taped = count_taped(system) * (1 if in_turn else series)
+        return _loop_by_loop(plan, names, taped, fuses, in_turn, *arguments)
 
     def shared() -> Outputs:
         arguments = with_one_covariance(system), direction
         if fuses and xla.on_cpu() and tapes_fit(system, 2):
             return _in_blocks(plan, names, *arguments)
-        return _loop_by_loop(plan, names, count_taped(system, series), False, *arguments, False)
+        return _loop_by_loop(
+            plan, names, count_taped(system, series), False, False, *arguments, False
+        )
 
     if not (shares_covariances(system) and repays_sharing(system)):
         return separately()
@@ -112,15 +117,17 @@ def _in_blocks(plan: Plan, names: Names, system: System, direction: Direction) -
 
 
 def _loop_by_loop(
-    plan: Plan, names: Names, taped: int, fuses: bool, system: System, *others: Any
+    plan: Plan, names: Names, taped: int, fuses: bool, in_turn: bool, system: System, *others: Any
 ) -> Outputs:
     segments = xla.count_segments(system.rows.y.shape[1], taped)
     plan = plan._replace(schedule=plan.schedule._replace(fused=fuses), segments=segments)
-    return _twinned(each_in_its_loops, "plain")(plan, names, system, *others)
+    return _twinned(each_in_its_loops, "plain")(plan, names, in_turn, system, *others)
 
 
-def each_in_its_loops(run: Callable, plan: Plan, names: Names, *arguments: Any) -> Outputs:
-    return for_each(partial(tangents, run, plan, names), *arguments)
+def each_in_its_loops(
+    run: Callable, plan: Plan, names: Names, in_turn: bool, *arguments: Any
+) -> Outputs:
+    return for_each(partial(tangents, run, plan, names), *arguments, in_turn=in_turn)
 
 
 def _fused(

@@ -122,7 +122,7 @@ def _compiled(function: Callable) -> Callable:
     @functools.wraps(function)
     def run(model: StateSpaceModel, belief: Belief | Prior, *others: Any) -> Any:
         is_short = is_small((model, belief), diffuse=not isinstance(belief, Gaussian))
-        fused = kernel.fuse(function, derivatives=False) if is_short else function
+        fused = kernel.fuse(function) if is_short else function
         return fused(model, belief, *others)
 
     return modes.jit(run)

@@ -45,7 +45,10 @@ class Route(NamedTuple):
 
 
 def run_route(system: System, names: Names, route: Route) -> Outputs:
-    """A series whose diffuse states turn out to be alike is run again, with them as unknowns."""
+    """A series whose diffuse states turn out to be alike is run again, with them as unknowns.
+
+    The output "alike" is 1 for such a series.
+    """
     if route.alike is False or not may_be_alike(system):
         return _run_usual(system, names, route)
     watched = _with_sizes(system)
@@ -54,24 +57,20 @@ def run_route(system: System, names: Names, route: Route) -> Outputs:
     if (unknowns := system.start.unknowns) is not None:
         alike = unknowns.directions.any()
     elif route.dense:  # the derivative of a run that is thrown away could still be NaN
-        alike = are_alike(system)
+        plain = Route(system.rows.y.shape[1], False)
+        alike = run_route(lax.stop_gradient(system), ("alike",), plain)["alike"].any()
     else:
+        names = tuple(name for name in names if name != "alike")
         found = _run_usual(watched, tuple(dict.fromkeys([*names, "coarseness"])), route)
         each, found = jnp.isinf(found["coarseness"]), {name: found[name] for name in names}
-        return lax.cond(
-            each.any(), lambda: _run_augmented(watched, names, route, (each, found)), lambda: found
-        )
+        again = partial(_run_augmented, watched, names, route, (each, found))
+        found = lax.cond(each.any(), again, lambda: found) if names else found
+        return found | {"alike": each.astype(system.rows.y.dtype)}
     return lax.cond(
         alike,
         lambda: _run_augmented(watched, names, route),
         lambda: _run_usual(system, names, route),
     )
-
-
-def are_alike(system: System) -> Bool[Array, ""]:
-    """In any of the series."""
-    watched, plain = lax.stop_gradient(_with_sizes(system)), Route(system.rows.y.shape[1], False)
-    return jnp.isinf(_run_usual(watched, ("coarseness",), plain)["coarseness"]).any()
 
 
 def may_be_alike(system: System) -> bool:

@@ -58,9 +58,14 @@ def run_separately(system: System, plan: Plan, names: Names) -> Outputs:
     if (fuses := suits_a_kernel(system)) and _fits_one_kernel(system, plan, names, taped):
         whole = plan._replace(schedule=plan.schedule._replace(kept=None))
         return last_steps(for_each(partial(_in_one_kernel, whole, names), system), plan)
-    in_turn = _size(system) > LARGEST_IN_LANES and xla.on_cpu() and not system.rows.functions
+    in_turn = takes_turns(system)
     plan = plan._replace(schedule=plan.schedule._replace(fused=fuses))
     return _loop_by_loop(system, plan, names, taped * (1 if in_turn else series), in_turn)
+
+
+def takes_turns(system: System) -> bool:
+    """Whether series with loops of their own are quicker one by one than under `vmap`."""
+    return _size(system) > LARGEST_IN_LANES and xla.on_cpu() and not system.rows.functions
 
 
 def last_steps(outputs: Outputs, plan: Plan) -> Outputs:

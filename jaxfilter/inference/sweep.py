@@ -15,7 +15,7 @@ from jaxfilter.core.memory import check_fits
 from jaxfilter.factors.factor import differentiate_densely
 from jaxfilter.inference.changes import changes_in, has_tangents
 from jaxfilter.inference.collapse import is_separated, run_collapsed, run_expanded
-from jaxfilter.inference.routes import Route, are_alike, may_be_alike, run_route
+from jaxfilter.inference.routes import Route, may_be_alike, run_route
 from jaxfilter.kalman.backward import SMOOTHED
 from jaxfilter.kalman.forward import TOTALS
 from jaxfilter.kalman.score import F, H, is_gradient
@@ -88,7 +88,7 @@ class Sweep:
     alike: bool | None = None
 
     def shape(self, arguments: System, name: str) -> tuple[int, ...]:
-        if name in TOTALS:
+        if name in (*TOTALS, "alike"):
             return ()
         if is_gradient(name):
             return arguments.by_path()[name].shape[1:]
@@ -113,7 +113,9 @@ class Sweep:
         scored = [
             x for x in moving if is_gradient(x) and "log_likelihood" in {*names} & {*by_score}
         ]
-        wanted = dict.fromkeys([*names, *scored, "log_likelihood"])
+        others = tuple(name for name in names if name not in (*by_score, "rejected", "alike"))
+        watches = bool(others) and has_tangents(arguments, others) and may_be_alike(arguments)
+        wanted = dict.fromkeys([*names, *scored, "log_likelihood", *["alike"] * watches])
         outputs = routines.call(self, arguments, tuple(wanted))
 
         changes: Outputs = {}
@@ -121,7 +123,7 @@ class Sweep:
             changes["log_likelihood"] = jnp.asarray(
                 sum(_inner_product(outputs[path], moving[path]) for path in scored)
             )
-        if others := tuple(name for name in names if name not in (*by_score, "rejected")):
+        if others:
             changes |= self._tangents(arguments, moving, others, outputs)
         return outputs, changes
 
@@ -150,7 +152,7 @@ class Sweep:
             return densely()
         if not may_be_alike(system):
             return from_records()
-        return lax.cond(are_alike(system), partial(densely, alike=True), from_records)
+        return lax.cond(values["alike"].any(), partial(densely, alike=True), from_records)
 
     def _mended(self, system: System, found: Outputs, densely: Callable[[], Outputs]) -> Outputs:
         """An undetermined mean follows its diffuse direction, which only a dense pass turns."""

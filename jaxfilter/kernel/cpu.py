@@ -24,7 +24,7 @@ from jaxfilter.kernel.rolled.tables import ALIGNMENT
 
 # Unrolled code takes time to compile in proportion to its operations. It gains most on a batch.
 # These are the most operations, and the mean size up to which arrays are small.
-_UNROLLED, _UNROLLED_IN_A_BATCH = (9_000, 20), (50_000, 30)
+_UNROLLED, _UNROLLED_IN_A_BATCH = (10_000, 24), (50_000, 30)
 # Waking a thread takes about as long as this many operations.
 _LEAST_WORK = 200_000
 

@@ -67,8 +67,8 @@ def with_an_encoder(dtype: str) -> tuple:
     return {name: jax.value_and_grad(loss) for name, loss in losses.items()}, (variances, p, ys)
 
 
-def with_a_network(width: int, dtype: str) -> tuple:
-    p, ys = Workload("", "means", 100, series=48).generate(dtype)
+def with_a_network(width: int, dtype: str, steps: int = 100, series: int = 48) -> tuple:
+    p, ys = Workload("", "means", steps, series=series).generate(dtype)
     random, shapes = np.random.default_rng(0), [(width, 4), (width, width), (4, width)]
     weights = [(random.normal(size=shape) / shape[1] ** 0.5).astype(dtype) for shape in shapes]
 

@@ -12,6 +12,7 @@ import pytest
 
 import jaxfilter as jf
 from tests import oracle
+from tests.emulation import emulated_gpu
 from tests.helpers import ROOT, all_fields, covariance, dense_model, stable, with_gaps
 
 FOLDER = ROOT.parent / "shared/hard_cases"
@@ -69,6 +70,12 @@ def test_reference_cases(name, dtype):
 def test_reference_cases_without_kernels(dtype):
     with jf.kernel.disabled():
         check_reference_cases(None, dtype)
+
+
+@needs_cases
+def test_reference_cases_in_a_gpu_s_kernels(float32):
+    with emulated_gpu():
+        check_reference_cases(None, "float32")
 
 
 @needs_cases

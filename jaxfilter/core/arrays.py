@@ -120,6 +120,16 @@ def product(*factors: Any) -> Array:
     return functools.reduce(xla.matmul, factors)
 
 
+def in_full_precision(function: Callable) -> Callable:
+    """For a user's function, whose products a GPU would otherwise round."""
+
+    def call(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments)
+
+    return call
+
+
 def is_traced(tree: Any) -> bool:
     """Whether any of the values is unknown, because a transformation is tracing it."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 from jaxtyping import Array, Float
 
-from jaxfilter.core import xla
 from jaxfilter.core.angles import Angles, wrap
+from jaxfilter.core.arrays import in_full_precision
 from jaxfilter.kernel.cotangents import forgiving_throughout
 from jaxfilter.kernel.jaxprs import opened, primitives_in
 from jaxfilter.kernel.rolled.interpreter import can_hold
@@ -46,15 +46,18 @@ class Traced(eqx.Module):
 
     @property
     def suits_a_kernel(self) -> bool:
-        """For a whole pass, in which each series has one gradient in the constants."""
+        """For a whole pass on a CPU, in which each series has one gradient in the constants."""
         is_moderate = self._count_constants() <= _MOST_CONSTANTS_IN_A_LOOP
-        return self.is_small or (is_moderate and xla.on_cpu() and can_hold(self.jaxpr))
+        return self.is_small or (is_moderate and can_hold(self.jaxpr))
 
     def _count_constants(self) -> int:
         return sum(x.aval.size for x in self.jaxpr.invars[: len(self.constants)])  # type: ignore[attr-defined]
 
     def __call__(self, *vectors: Array | None) -> Array:
-        return jax.core.eval_jaxpr(self.jaxpr, (), *self.constants, *jax.tree.leaves(vectors))[0]
+        evaluate = partial(jax.core.eval_jaxpr, self.jaxpr, ())
+        # As one operation, a wide network is left whole to XLA.
+        whole = evaluate if self.is_small else jax.jit(evaluate)
+        return whole(*self.constants, *jax.tree.leaves(vectors))[0]
 
 
 class Map(NamedTuple):
@@ -86,9 +89,7 @@ class Map(NamedTuple):
 
 def trace(function: Callable[..., Array], *arguments: Any) -> Traced:
     """Trace `function` on arguments of these shapes, of which some may be None."""
-    # GPUs round the factors of a product to ten bits unless asked for full precision.
-    with jax.default_matmul_precision("highest"):
-        closed = jax.make_jaxpr(function)(*arguments)
+    closed = in_full_precision(jax.make_jaxpr(function))(*arguments)
     # An output that is missing, or a particle that is lost, need not have a derivative.
     closed = jax.make_jaxpr(partial(forgiving_throughout, closed))(*jax.tree.leaves(arguments))
     traced = Traced(tuple(map(jnp.asarray, closed.consts)), opened(closed), None)

@@ -13,7 +13,7 @@ _ALWAYS_FITS = 1 << 20
 def check_fits(size: int, what: str, cheaper: str) -> None:
     """`size` is in bytes, on one device."""
     # Asking the device starts JAX's back end, after which its settings cannot be changed.
-    if size > _ALWAYS_FITS and size > (most := _capacity()):
+    if size > _ALWAYS_FITS and size > (most := capacity()):
         raise ValueError(
             f"{what} would take {size / 1e9:,.1f} GB, but the device has {most / 1e9:,.1f} GB. "
             f"{cheaper}"
@@ -30,7 +30,8 @@ def float_size() -> int:
 
 
 @functools.cache
-def _capacity() -> float:
+def capacity() -> float:
+    """Of the first device, in bytes."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
     if not hasattr(os, "sysconf"):

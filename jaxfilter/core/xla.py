@@ -18,14 +18,17 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from jaxfilter.core.memory import capacity, float_size
 from jaxfilter.core.repetition import anywhere
+from jaxfilter.kernel.platforms import on_cpu
 
 Result = TypeVar("Result")
 
 # JAX 0.12.2 compiles a kernel of several fusions quite differently from earlier versions.
 _RECENT = jax.__version_info__ >= (0, 12, 2)
 _LARGEST_SMALL_SIDE = 16
-_LARGEST_IN_A_CPU_KERNEL = 32
+# On a GPU, a warp's spilled registers then outgrow its multiprocessor's cache.
+_LARGEST_IN_A_CPU_KERNEL, _LARGEST_IN_A_THREAD = 32, 12
 _MOST_SUMMED_TERMS = 4095
 _LANES = 4
 _WIDE_LANES = 32
@@ -37,10 +40,6 @@ _ENTRIES_PER_PRODUCT = 384_000
 _WIDEST_SPLIT_PRODUCT = 512
 _ENTRIES_ON_A_GPU = 1 << 26  # to bound the memory; not measured
 _ALIGNMENT = 64
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def shortcut(needed: Array, general: Callable[[], Result], quick: Callable[[], Result]) -> Result:
@@ -86,7 +85,7 @@ def is_small(side: int) -> bool:
 
 def suits_a_kernel(size: int) -> bool:
     """Whether a kernel beats XLA's products and LAPACK, for so many states or sensors."""
-    return size <= (_LARGEST_IN_A_CPU_KERNEL if on_cpu() else _LARGEST_SMALL_SIDE)
+    return size <= (_LARGEST_IN_A_CPU_KERNEL if on_cpu() else _LARGEST_IN_A_THREAD)
 
 
 def fits_side_by_side(count: int, has_lanes: bool) -> int:
@@ -105,7 +104,13 @@ def fits_side_by_side(count: int, has_lanes: bool) -> int:
 
 def count_segments(steps: int, entries: int) -> int:
     """Into how many segments to cut a series that stores `entries` numbers per step."""
-    return min(math.ceil(steps * entries / _MOST_STORED_ENTRIES), math.isqrt(steps))
+    most = _MOST_STORED_ENTRIES if on_cpu() else most_taped_on_a_gpu()
+    return min(math.ceil(steps * entries / most) or 1, math.isqrt(steps))
+
+
+def most_taped_on_a_gpu() -> float:
+    """The numbers that fill a quarter of its memory."""
+    return capacity() / (4 * float_size())
 
 
 def rows_per_block(width: int) -> int:

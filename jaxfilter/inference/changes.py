@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -20,6 +20,7 @@ from jaxfilter.inference.series import (
     count_taped,
     repays_sharing,
     suits_a_kernel,
+    takes_pieces,
     takes_turns,
     tapes_fit,
     with_one_covariance,
@@ -35,6 +36,8 @@ from jaxfilter.kalman.tangent_pass import (
     direction_of,
     run_tangents,
 )
+from jaxfilter.kernel.devices import is_spread
+from jaxfilter.kernel.platforms import by_platform
 from jaxfilter.kernel.routines import Names, Outputs, count_series
 
 # Each block computes the covariances again. A larger one would leave a core's cache.
@@ -46,11 +49,23 @@ def has_tangents(system: System, names: Names) -> bool:
     start, rows = system.start, system.rows
     if start.unknowns is not None or system.last_draws is not None or is_separated(system):
         return False
+    # Only one kernel for each series keeps it on its own device.
+    if is_spread(system) and _way_for_each(system).segments:
+        return False
     return (
         {*names} <= WITH_TANGENTS
         and not (rows.fades or (start.is_diffuse and rows.functions))
         and all(function.mode == "forward" for function in rows.functions)
     )
+
+
+class _Way(NamedTuple):
+    """How to run some series. With no `segments`, each series or block takes one kernel."""
+
+    segments: int | None = None
+    fuses_loops: bool = False
+    in_turn: bool = False
+    pieces: bool = False
 
 
 def changes_in(
@@ -59,28 +74,45 @@ def changes_in(
     """Of all steps. In a batch, a series that `failed` would spoil every shared gradient."""
     plan = plan_for(system, Route(system.rows.y.shape[1], dense=False))
     direction = direction_of({path: x for path, x in changes.items() if is_gradient(path)})
-    series, fuses = count_series(system), suits_a_kernel(system)
 
-    def separately() -> Outputs:
-        arguments = system, direction, failed & (series > 1)
-        if fuses and tapes_fit(system, series):
+    def separately(way: _Way) -> Outputs:
+        arguments = system, direction, failed & (count_series(system) > 1)
+        if way.segments is None:
             return for_each(partial(_fused, tangents, plan, names), *arguments)
-        in_turn = takes_turns(system)
-        taped = count_taped(system) * (1 if in_turn else series)
-        return _loop_by_loop(plan, names, taped, fuses, in_turn, *arguments)
+        return _loop_by_loop(way, plan, names, *arguments)
 
-    def shared() -> Outputs:
-        arguments = with_one_covariance(system), direction
-        if fuses and xla.on_cpu() and tapes_fit(system, 2):
-            return _in_blocks(plan, names, *arguments)
-        return _loop_by_loop(
-            plan, names, count_taped(system, series), False, False, *arguments, False
-        )
+    def shared(way: _Way) -> Outputs:
+        if way.segments is None:
+            return _in_blocks(plan, names, with_one_covariance(system), direction)
+        return _loop_by_loop(way, plan, names, with_one_covariance(system), direction, False)
 
-    if not (shares_covariances(system) and repays_sharing(system)):
-        return separately()
-    are_sound = have_same_gaps(system.rows.y) & ~failed.any()
-    return lax.cond(are_sound, shared, kernel.rarely(separately))
+    def run(ways: tuple[_Way, _Way | None]) -> Outputs:
+        if ways[1] is None:
+            return separately(ways[0])
+        are_sound = have_same_gaps(system.rows.y) & ~failed.any()
+        rest = kernel.rarely(partial(separately, ways[0]))
+        return lax.cond(are_sound, partial(shared, ways[1]), rest)
+
+    return by_platform(lambda: (_way_for_each(system), _way_to_share(system)), run)
+
+
+def _way_for_each(system: System) -> _Way:
+    series, fuses, in_turn = count_series(system), suits_a_kernel(system), takes_turns(system)
+    if fuses and tapes_fit(system, series):
+        return _Way()
+    taped = count_taped(system) * (1 if in_turn else series)
+    return _Way(
+        xla.count_segments(system.rows.y.shape[1], taped), fuses, in_turn, takes_pieces(system)
+    )
+
+
+def _way_to_share(system: System) -> _Way | None:
+    if not (shares_covariances(system) and repays_sharing(system)) or is_spread(system):
+        return None
+    if suits_a_kernel(system) and tapes_fit(system, 2):
+        return _Way()
+    taped = count_taped(system, count_series(system))
+    return _Way(xla.count_segments(system.rows.y.shape[1], taped))
 
 
 def tangents(run: Callable, plan: Plan, names: Names, *arguments: Any) -> Outputs:
@@ -116,12 +148,10 @@ def _in_blocks(plan: Plan, names: Names, system: System, direction: Direction) -
     return {name: joined(name, array) for name, array in found.items()}
 
 
-def _loop_by_loop(
-    plan: Plan, names: Names, taped: int, fuses: bool, in_turn: bool, system: System, *others: Any
-) -> Outputs:
-    segments = xla.count_segments(system.rows.y.shape[1], taped)
-    plan = plan._replace(schedule=plan.schedule._replace(fused=fuses), segments=segments)
-    return _twinned(each_in_its_loops, "plain")(plan, names, in_turn, system, *others)
+def _loop_by_loop(way: _Way, plan: Plan, names: Names, *arguments: Any) -> Outputs:
+    schedule = plan.schedule._replace(fused=way.fuses_loops, pieces=way.pieces)
+    plan = plan._replace(schedule=schedule, segments=way.segments or 1)
+    return _twinned(each_in_its_loops, "plain")(plan, names, way.in_turn, *arguments)
 
 
 def each_in_its_loops(

@@ -60,12 +60,12 @@ def run_route(system: System, names: Names, route: Route) -> Outputs:
         plain = Route(system.rows.y.shape[1], False)
         alike = run_route(lax.stop_gradient(system), ("alike",), plain)["alike"].any()
     else:
-        names = tuple(name for name in names if name != "alike")
+        asked, names = names, tuple(name for name in names if name != "alike")
         found = _run_usual(watched, tuple(dict.fromkeys([*names, "coarseness"])), route)
         each, found = jnp.isinf(found["coarseness"]), {name: found[name] for name in names}
         again = partial(_run_augmented, watched, names, route, (each, found))
         found = lax.cond(each.any(), again, lambda: found) if names else found
-        return found | {"alike": each.astype(system.rows.y.dtype)}
+        return found | {"alike": each.astype(system.rows.y.dtype)} if "alike" in asked else found
     return lax.cond(
         alike,
         lambda: _run_augmented(watched, names, route),

@@ -19,7 +19,7 @@ from jaxfilter.kernel.routines import Names, Outputs, count_series
 
 _TAPED_MATRICES = 6
 # A kernel for all the passes tapes whole series: on a CPU those in progress, and on a GPU all.
-_MOST_TAPED_ON_A_CPU, _MOST_TAPED_ON_A_GPU = 1 << 24, 1 << 29
+_MOST_TAPED_ON_A_CPU = 1 << 24
 # A settled step is so quick that fresh memory for its tape would take most of the time.
 _MOST_TAPED_IF_SETTLED = 1 << 22
 _SERIES_IN_PROGRESS, LARGEST_IN_LANES = 32, 8
@@ -59,8 +59,14 @@ def run_separately(system: System, plan: Plan, names: Names) -> Outputs:
         whole = plan._replace(schedule=plan.schedule._replace(kept=None))
         return last_steps(for_each(partial(_in_one_kernel, whole, names), system), plan)
     in_turn = takes_turns(system)
-    plan = plan._replace(schedule=plan.schedule._replace(fused=fuses))
+    pieces = not plan.dense and takes_pieces(system)
+    plan = plan._replace(schedule=plan.schedule._replace(fused=fuses, pieces=pieces))
     return _loop_by_loop(system, plan, names, taped * (1 if in_turn else series), in_turn)
+
+
+def takes_pieces(system: System) -> bool:
+    """Whether only a wide network keeps a GPU from running a whole loop as a kernel."""
+    return not (xla.on_cpu() or suits_a_kernel(system)) and xla.suits_a_kernel(_size(system))
 
 
 def takes_turns(system: System) -> bool:
@@ -104,7 +110,7 @@ def _size(system: System) -> int:
 
 
 def suits_a_kernel(system: System) -> bool:
-    are_held = all(function.suits_a_kernel for function in system.rows.functions)
+    are_held = all(x.suits_a_kernel if xla.on_cpu() else x.is_small for x in system.rows.functions)
     return are_held and xla.suits_a_kernel(_size(system)) and system.rows.y.shape[1] > 1
 
 
@@ -124,7 +130,7 @@ def tapes_fit(system: System, series: int, settles: bool = False) -> bool:
     """Whether one kernel has room for the tapes of so many series."""
     entries = count_taped(system) * system.rows.y.shape[1]
     if not xla.on_cpu():
-        return series * entries <= _MOST_TAPED_ON_A_GPU
+        return series * entries <= xla.most_taped_on_a_gpu()
     in_progress = min(series, _SERIES_IN_PROGRESS if _size(system) <= LARGEST_IN_LANES else 2)
     return in_progress * entries <= (_MOST_TAPED_IF_SETTLED if settles else _MOST_TAPED_ON_A_CPU)
 

@@ -24,6 +24,7 @@ from jaxfilter.kalman.recursion import (
     split,
 )
 from jaxfilter.kalman.system import Rows
+from jaxfilter.kernel.pieces import in_pieces
 
 _SETTLED_WITHIN_EPSILONS = 32
 _FEWEST_CALM_STEPS = 4
@@ -49,7 +50,7 @@ def run(
         return _half_by_half(recursion, state, carry, inputs, schedule._replace(split=False), tape)
     varying, constant = split(inputs)
     loop = kernel.fuse(scan, steps=0) if schedule.fused and jax.tree.leaves(varying) else scan
-    return loop((varying, tape), constant, state, carry, recursion, schedule.constant)
+    return loop((varying, tape), constant, state, carry, recursion, schedule)
 
 
 def scan(
@@ -58,22 +59,22 @@ def scan(
     state: PyTree,
     carry: PyTree,
     recursion: Recursion,
-    settles: bool,
+    schedule: Schedule,
 ) -> Pass:
     steps = next((x.shape[0] for x in jax.tree.leaves(scanned)), 1)
     # Outside a kernel, a GPU would stop at every step to ask whether to pause.
-    if settles and (xla.on_cpu() or jax.export.is_symbolic_dim(steps)):
+    if schedule.constant and xla.on_cpu():
         return _pausing_scan(scanned, constant, state, carry, recursion, steps)
 
-    # Recomputing a step is faster than storing what its derivative needs.
-    @partial(jax.checkpoint, prevent_cse=False)
     def step(both: tuple, rows: tuple) -> tuple[tuple, tuple]:
         row, taped = merge(rows[0], constant), rows[1]
         state, gains, record = recursion.covariance_step(both[0], row, taped and taped.records)
         carry, outputs = recursion.mean_step(both[1], gains, row)
         return (state, carry), (outputs, Tape(record, None))
 
-    last, made = lax.scan(step, (state, carry), scanned, _length(scanned), reverse=bool(scanned[1]))
+    # Recomputing a step is faster than storing what its derivative needs.
+    body = jax.checkpoint(in_pieces(step) if schedule.pieces else step, prevent_cse=False)
+    last, made = lax.scan(body, (state, carry), scanned, _length(scanned), reverse=bool(scanned[1]))
     return Pass(*last, *made)
 
 

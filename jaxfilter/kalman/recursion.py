@@ -40,12 +40,14 @@ class Schedule(NamedTuple):
         kept: For how many of the last steps to return outputs, if not for all.
         fused: Whether the loop is to be a kernel of its own.
         split: Whether each half takes its own loop, so that a batch runs the first only once.
+        pieces: Whether a step that is too large for a kernel has kernels for its algebra.
     """
 
     constant: bool = False
     kept: int | None = None
     fused: bool = False
     split: bool = False
+    pieces: bool = False
 
 
 class Tape(NamedTuple):

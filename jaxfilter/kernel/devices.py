@@ -57,6 +57,11 @@ def placement_of_results(avals: Sequence[Any], mapped: Sequence, levels: int) ->
     }
 
 
+def is_spread(tree: Any) -> bool:
+    """Whether any array belongs to a mesh of several devices."""
+    return any(jax.typeof(x).sharding.mesh.size > 1 for x in jax.tree.leaves(tree))
+
+
 def varying_alike(arrays: Sequence[Array]) -> list[Array]:
     """Inside `shard_map`, mark all as varying, so that a shared one's gradient is summed."""
     own = [jax.typeof(x).manual_axis_type.varying for x in arrays]

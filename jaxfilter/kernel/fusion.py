@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxfilter.kernel import primitive, routes
+from jaxfilter.kernel import platforms, primitive, routes
 from jaxfilter.kernel.devices import varying_alike
 from jaxfilter.kernel.graph import UnsupportedError
 from jaxfilter.kernel.streams import STEPS
@@ -123,7 +123,8 @@ def _trace(
     function = jax.jit(functools.partial(_apply, function, layout))  # which keeps its trace
     trace = jax.make_jaxpr(function, return_shape=True)
     try:
-        jaxpr, results = trace([x.struct for x in types])
+        with platforms.in_a_kernel():
+            jaxpr, results = trace([x.struct for x in types])
     except Exception as error:  # a fault of the function's own is raised by the plain call
         raise UnsupportedError(f"it cannot be traced for any number of steps: {error}") from error
     if any(isinstance(x, jax.core.Tracer) for x in jaxpr.consts):

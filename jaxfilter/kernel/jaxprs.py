@@ -103,6 +103,17 @@ def primitives_in(jaxpr: Any) -> Iterator[str]:
     return (equation.primitive.name for equation in _equations_in(jaxpr))
 
 
+def largest_array(equation: JaxprEqn) -> int:
+    """The entries of any that it reads or makes, also on the way."""
+    inner = (
+        x for jaxpr in _jaxprs_in(tuple(equation.params.values())) for x in _equations_in(jaxpr)
+    )
+    return max(
+        (_size(x.aval) for own in (equation, *inner) for x in (*own.invars, *own.outvars)),
+        default=0,
+    )
+
+
 def may_spoil_integers(jaxpr: Any) -> bool:
     """Whether it multiplies integers, which may overflow, or rounds a float to one."""
 

@@ -1,5 +1,7 @@
 """Move rows between memory, where each series lies apart, and vectors with a lane for each."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ class Frame(NamedTuple):
         tape: Its start. The series that share it lie side by side.
         tape_width: How many those are.
         tape_lane: The place among them of this group's first.
+        series_last: Whether the buffers have the series on their last axes, not their first.
     """
 
     pointers: list[ir.Value]
@@ -31,6 +34,7 @@ class Frame(NamedTuple):
     tape: ir.Value
     tape_width: ir.Value
     tape_lane: ir.Value
+    series_last: bool = False
 
 
 def chunks(width: int, lanes: int) -> Iterator[range]:
@@ -46,11 +50,15 @@ class Memory:
         self.program, self.frame, self.lanes = program, frame, len(frame.series)
         patterns = dict.fromkeys(buffer.mapped for buffer in program.buffers)
         rows = {x: [self._row(builder, x, series) for series in frame.series] for x in patterns}
-        self.starts = {}
+        self.starts, self.pitches = {}, {}
         self.tape_rows: dict[tuple, tuple[ir.Value, ir.Value]] = {}
         for buffer, pointer in zip(program.buffers, frame.pointers, strict=True):
             size = LONG(buffer.width * buffer.dtype.itemsize)
-            if step_axis(buffer.shape) is not None:
+            if frame.series_last and any(buffer.mapped):
+                size = LONG(buffer.dtype.itemsize)
+                own_sizes = itertools.compress(frame.sizes, buffer.mapped)
+                self.pitches[buffer] = functools.reduce(builder.mul, own_sizes, size)
+            elif step_axis(buffer.shape) is not None:
                 size = builder.mul(
                     size, builder.add(frame.steps, LONG(evaluated(buffer.shape[0], 0)))
                 )
@@ -115,6 +123,10 @@ class Memory:
             return builder.add(before, LONG(entries.start * buffer.dtype.itemsize))
 
         starts = self.starts[buffer]
+        if (pitch := self.pitches.get(buffer)) is not None:
+            before = builder.mul(LONG(0) if step is None else step, LONG(buffer.width))
+            row = builder.add(before, LONG(entries.start))
+            return [offset(builder, *starts, builder.mul(row, pitch))]
         if step is None or not isinstance(step.type, ir.VectorType):
             same = LONG(entries.start * buffer.dtype.itemsize) if step is None else distance(step)
             return [offset(builder, start, same) for start in starts]

@@ -10,6 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 
+from jaxfilter.kernel.platforms import following
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -37,8 +39,8 @@ def unchecked(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
 
 def jit(function: Callable, **options: Any) -> Callable:
-    return unchecked(jax.jit(function, **options))
+    return unchecked(following(jax.jit(function, **options)))
 
 
 def filter_jit(function: Callable, **options: Any) -> Callable:
-    return unchecked(eqx.filter_jit(function, **options))
+    return unchecked(following(eqx.filter_jit(function, **options)))

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array
 
-from jaxfilter.kernel import routes, tasks
+from jaxfilter.kernel import platforms, routes, tasks
 from jaxfilter.kernel.devices import lower_on_each_device, placement_of_results
 from jaxfilter.kernel.modes import unchecked
 from jaxfilter.kernel.tasks import Mask, Task, chosen, count_steps, inverse, merged, sized
@@ -64,7 +64,8 @@ def _lower(context: Any, *operands: Any, task: Task, mapped: tuple[Mask, ...], s
             return kernel(types, arrays, steps, own)
         return tasks.plain(task, mapped, own)(*arrays)
 
-    return lower_on_each_device(run, context, operands, [any(levels[:1]) for levels in mapped])
+    with platforms.lowering(context):
+        return lower_on_each_device(run, context, operands, [any(levels[:1]) for levels in mapped])
 
 
 def _batch(

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
+from jaxfilter.kernel import platforms
 from jaxfilter.kernel.graph import INDEX, Graph, Loop, Node, Region, UnsupportedError, clip
 from jaxfilter.kernel.jaxprs import checked
 from jaxfilter.kernel.streams import STEPS, Stream, Value, boxed, evaluated, one_step, step_axis
@@ -60,7 +61,8 @@ class Program:
 
 def traced(task: Task, mapped: Sequence[Mask], levels: int) -> tuple[ClosedJaxpr, list[Buffer]]:
     """The task's jaxpr, and the buffers of its arguments and then its results."""
-    closed = jax.make_jaxpr(task)(*(x.struct for x in task.inputs))
+    with platforms.in_a_kernel():
+        closed = jax.make_jaxpr(task)(*(x.struct for x in task.inputs))
     jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(task.outputs), instantiate=True)
     types, patterns = task.inputs + task.outputs, [*mapped, *[(True,) * levels] * len(task.outputs)]
     buffers = [

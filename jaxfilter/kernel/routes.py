@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -158,6 +159,11 @@ def _fault_of(platform: str) -> str | None:
     # Another thread is outside whatever JAX is tracing in this one.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         try:
-            return None if pool.submit(run).result() else "a trial kernel gave a wrong answer"
+            if pool.submit(run).result():
+                return None
+            fault = "a trial kernel gave a wrong answer"
         except Exception as error:
-            return f"a trial kernel failed ({error})"
+            fault = f"a trial kernel failed ({error})"
+    message = f"On {platform}, {fault}. XLA runs everything, with the same results but more slowly."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return fault

@@ -21,6 +21,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array, PyTree
 
+from jaxfilter.kernel import platforms
 from jaxfilter.kernel.devices import lower_on_each_device, placement_of_results
 from jaxfilter.kernel.modes import unchecked
 
@@ -65,7 +66,8 @@ def _evaluate(*leaves: Array, routine: Routine, tree: Any, names: Names) -> list
 def _lower(context: Any, *operands: Any, **params: Any) -> Any:
     series = count_series(context.avals_in)
     are_split = [x.shape[0] == series for x in context.avals_in]
-    return lower_on_each_device(partial(_evaluate, **params), context, operands, are_split)
+    with platforms.lowering(context):
+        return lower_on_each_device(partial(_evaluate, **params), context, operands, are_split)
 
 
 def _evaluate_eagerly(*leaves: Array, **params: Any) -> list[Array]:

@@ -16,6 +16,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
+from jaxfilter.kernel import platforms
 from jaxfilter.kernel.streams import evaluated, is_long
 
 Mask = tuple[bool, ...]
@@ -142,7 +143,8 @@ def responding(task: Task, moving: Mask, x64: bool) -> Mask:
         jax.jvp(lambda *x: probe(*function(*x)), point, point)
 
     probe.defjvp(note, symbolic_zeros=True)
-    jax.eval_shape(run, *(x.struct for x in task.inputs))
+    with platforms.in_a_kernel():
+        jax.eval_shape(run, *(x.struct for x in task.inputs))
     return tuple(found)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxfilter.core.arrays import check_shape
+from jaxfilter.core.arrays import check_shape, in_full_precision
 from jaxfilter.core.rounding import COARSEST_SPACING, epsilon
 from jaxfilter.core.status import Status, first_of, flag, spoil
 from jaxfilter.inference.data import Data
@@ -77,7 +77,7 @@ class Objective(eqx.Module):
 
     def model(self, values: Sequence[Array]) -> StateSpaceModel:
         params = replace_marks(self.marked, values)
-        return params if self.build is None else self.build(params)
+        return params if self.build is None else in_full_precision(self.build)(params)
 
     def score(self, values: Sequence[Array]) -> tuple[Array, Array, Array]:
         """Each series' log-likelihood, coarseness and status."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxfilter.core.arrays import is_traced, normal_quantile
+from jaxfilter.core.arrays import in_full_precision, is_traced, normal_quantile
 from jaxfilter.kernel import modes
 from jaxfilter.kernel.modes import unchecked
 from jaxfilter.learning import tables
@@ -120,7 +120,7 @@ class Fit(eqx.Module):
         """The same fit, with `build(params)` as its model."""
 
         def model_or_recipe(params: PyTree) -> StateSpaceModel | Build:
-            model = build(params)
+            model = in_full_precision(build)(params)
             return as_function(build, "build") if closes_over_tracer(model) else model
 
         each = model_or_recipe

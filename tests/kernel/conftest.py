@@ -11,8 +11,7 @@ def any_functions(default_promotions):
 @pytest.fixture(params=["unrolled", "rolled"])
 def form(request, monkeypatch):
     """Run the test with each form of kernel that a CPU has, whatever the size of the function."""
-    for limit in "_MOST_UNROLLED", "_MOST_UNROLLED_IN_A_BATCH":
-        monkeypatch.setattr(cpu, limit, -1 if request.param == "rolled" else 10**9)
+    monkeypatch.setattr(cpu, "_repays_unrolling", lambda *_, **__: request.param == "unrolled")
     routes._compiled_in.cache_clear()
     yield request.param
     routes._compiled_in.cache_clear()

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jaxfilter as jf
-from jaxfilter.core import xla
 from jaxfilter.kernel import routes
 from tests.helpers import dense_model, stack, with_gaps
 from tests.kernel.helpers import same
@@ -75,12 +74,3 @@ def test_larger_models_and_shared_covariances(states, series, kernels):
     found = run(model)
     with jf.kernel.disabled():
         same(found, run(model), 1e5)
-
-
-def test_a_gpu_gets_one_kernel_for_the_passes(monkeypatch):
-    monkeypatch.setattr(xla, "on_cpu", lambda: False)
-    random = np.random.default_rng(0)
-    models, ys = stack([dense_model(random, 2, 1) for _ in range(3)]), with_gaps(random, (3, 11, 1))
-    traced = jax.jit(jax.vmap(jax.grad(jf.log_likelihood))).trace(models, ys)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "xla.gpu.ptx" in text and "stablehlo.while" not in text

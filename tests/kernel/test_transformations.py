@@ -1,6 +1,7 @@
 """A fused function under JAX's transformations, on any number of series, and in its fallback."""
 
 import concurrent.futures
+import functools
 import os
 import re
 import subprocess
@@ -194,9 +195,11 @@ def test_a_machine_that_fails_the_trial_uses_xla(monkeypatch):
         raise OSError("no executable memory")
 
     monkeypatch.setattr(routes, "_compiled", broken)
-    monkeypatch.setattr(routes, "_fault_of", routes._fault_of.__wrapped__)
+    monkeypatch.setattr(routes, "_fault_of", functools.cache(routes._fault_of.__wrapped__))
     sine = kernel.fuse(jnp.sin)
-    assert "no executable memory" in kernel.explain(sine, 1.0)[0].reason and sine(0.0) == 0
+    with pytest.warns(RuntimeWarning, match="no executable memory"):
+        assert "no executable memory" in kernel.explain(sine, 1.0)[0].reason
+    assert sine(0.0) == 0  # with no second warning
 
 
 def test_the_persistent_cache_serves_another_process(tmp_path):

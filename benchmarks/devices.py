@@ -13,11 +13,29 @@ import jax
 
 import jaxfilter as jf
 from benchmarks.contenders import with_jaxfilter
-from benchmarks.filters import COLUMNS, disagreement, measure
+from benchmarks.filters import COLUMNS, TOLERANCES, disagreement, measure
+from benchmarks.radar import RadarWorkload
 from benchmarks.timing import time_warm
 from benchmarks.workloads import Workload
 
 BATCH = Workload("", "gradient", 200, series=1000, own_models=True)
+SMALL = {"steps": 150, "series": 600, "target": 20}
+WORKLOADS = [
+    *(Workload(job, job, own_models=True, **SMALL) for job in ("filter", "smooth", "gradient")),
+    Workload("gradient, 10,000 models", "gradient", 150, series=10_000, own_models=True, target=20),
+    RadarWorkload("EKF", "means", **SMALL),
+    RadarWorkload("UKF", "means", unscented=True, **SMALL),
+    Workload(
+        "filter, 32 states",
+        "filter",
+        150,
+        series=64,
+        own_models=True,
+        states=32,
+        sensors=8,
+        target=2,
+    ),
+]
 BATCH_SIZES = 1, 4, 16, 64, 256, 1024, 4096, 16_384
 
 
@@ -27,13 +45,16 @@ def verdict(speed_up: float, target: float) -> str:
 
 
 def beside_peers(dtype: str) -> None:
-    for series in 1000, 10_000:
-        times, _, wrong = measure(dataclasses.replace(BATCH, series=series), dtype)
-        listed = ", ".join(
-            f"{x} {times[x]:,.1f}{' (wrong)' * (x in wrong)}" for x in COLUMNS if x in times
+    """Each answer is first checked against NumPy's in float64."""
+    print(f"| ns per series and step | {' | '.join(COLUMNS)} | over dynamax |")
+    print(f"|---|{'--:|' * (len(COLUMNS) + 1)}")
+    for work in WORKLOADS:
+        times, _, wrong = measure(work, dtype)
+        cells = (
+            f"{times[x]:,.1f}{' (wrong)' * (x in wrong)}" if x in times else "–" for x in COLUMNS
         )
-        print(f"Likelihood and gradient of {series:,} models, ns per series and step: {listed}")
-        print(f"  over dynamax: {verdict(times['dynamax'] / times['jaxfilter'], 5)}")
+        speed_up = verdict(times["dynamax"] / times["jaxfilter"], work.target)
+        print(f"| {work.name} | {' | '.join(cells)} | {speed_up} |", flush=True)
 
 
 def in_parallel(dtype: str) -> None:
@@ -89,21 +110,22 @@ def all_cores(dtype: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
-    jobs = {"batches": batches, "cores": all_cores, "crossover": crossover}
+    parser.add_argument("--dtype", nargs="+", choices=TOLERANCES, default=sorted(TOLERANCES))
+    jobs = {"peers": beside_peers, "batches": batches, "cores": all_cores, "crossover": crossover}
     parser.add_argument("--only", choices=jobs)
     options = parser.parse_args()
-    jax.config.update("jax_enable_x64", options.dtype == "float64")
     jax.config.update("jax_default_matmul_precision", "highest")
-    if options.only:
-        jobs[options.only](options.dtype)
-        return
-    print(f"jax {jax.__version__}, {options.dtype}, on {jax.devices()[0].device_kind}")
-    beside_peers(options.dtype)
-    in_parallel(options.dtype)
-    print(on_the_cpu(options.dtype, "cores", os.cpu_count()), end="")
-    if jax.default_backend() != "cpu":
-        crossover(options.dtype)
+    for dtype in options.dtype:
+        jax.config.update("jax_enable_x64", dtype == "float64")
+        if options.only:
+            jobs[options.only](dtype)
+            continue
+        print(f"jax {jax.__version__}, {dtype}, on {jax.devices()[0].device_kind}\n")
+        beside_peers(dtype)
+        in_parallel(dtype)
+        print(on_the_cpu(dtype, "cores", os.cpu_count()), end="")
+        if jax.default_backend() != "cpu":
+            crossover(dtype)
 
 
 if __name__ == "__main__":

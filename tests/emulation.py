@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
+from jaxfilter.inference import changes
 from jaxfilter.kernel import gpu, machine, platforms, routes
 
 _GUARD = 4096
@@ -86,5 +87,6 @@ def emulated_gpu():
         patch.setattr(routes, "_for_platform", for_a_gpu)
         patch.setattr(routes, "_compiled_in", functools.cache(routes._compiled_in.__wrapped__))
         patch.setattr(platforms, "lowering", lambda _: platforms.assuming(cpu=False))
+        patch.setattr(changes, "by_platform", lambda choose, run: run(choose()))
         with platforms.assuming(cpu=False):
             yield

@@ -24,7 +24,8 @@ from jax.experimental import topologies
 from benchmarks import contenders, radar, training
 from benchmarks.radar import RadarWorkload
 from benchmarks.workloads import Workload
-from jaxfilter.kernel import gpu, routes
+from jaxfilter.core import xla
+from jaxfilter.kernel import gpu, graph, routes
 
 SIZES = {"steps": 150, "series": 600}
 NO_LAUNCH = (
@@ -127,6 +128,7 @@ def registers(sizes: list[int], dtype: str) -> None:
     print("| registers / spilled bytes | sm_80 | sm_90 |\n|---|--:|--:|")
     compile_kernel, kernels = gpu.compile_kernel, []
     gpu.compile_kernel = lambda *x: kernels.append(compile_kernel(*x)) or kernels[-1]
+    xla._LARGEST_IN_A_THREAD, graph.MOST_NODES = max(sizes), 10**6  # to look past the limits
     for states in sizes:
         for job in "filter", "gradient":
             functions, arguments = linear(job, dtype, states=states, sensors=max(2, states // 3))
@@ -140,7 +142,7 @@ def registers(sizes: list[int], dtype: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=ROWS, default=[*ROWS])
-    parser.add_argument("--states", nargs="*", type=int, default=[4, 8, 12])
+    parser.add_argument("--states", nargs="+", type=int, default=[4, 8])
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", options.dtype == "float64")

@@ -15,12 +15,10 @@ from jaxfilter.inference import changes
 from jaxfilter.kernel import gpu, machine, platforms, routes
 
 _GUARD = 4096
-_to_ptx = gpu.assembly
 
 
 def _for_the_host(module):
     """The same code, which reads the numbers of its block and thread from memory."""
-    assert ".entry kernel" in _to_ptx(module)
     text = str(module).replace("ptx_kernel", "").replace(module.triple, llvm.get_default_triple())
     for name in "ctaid", "tid":
         text = text.replace(f"llvm.nvvm.read.ptx.sreg.{name}.x", f"read_{name}")

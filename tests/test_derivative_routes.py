@@ -17,6 +17,7 @@ from tests.helpers import (
     dense_model,
     inner_product,
     random_direction,
+    walk,
     with_gaps,
 )
 
@@ -67,6 +68,11 @@ def test_a_long_series_is_recorded_a_segment_at_a_time():
     expected = difference(lambda x: compiled(x, ys, weights)[0], model, direction)
     close(inner_product(compiled(model, ys, weights)[1], direction), expected, 1e-6)
     assert compiled.memory_analysis().temp_size_in_bytes < 30 * weights.nbytes
+
+
+def test_a_single_step():
+    """The mean is y·p/(p + 1)."""
+    close(jax.grad(lambda p: jf.smooth(walk(p=p), [2.0]).mean.sum())(1.0), 0.5)
 
 
 def test_more_states_than_a_kernel_takes():

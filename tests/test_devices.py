@@ -12,7 +12,7 @@ import pytest
 
 import jaxfilter as jf
 from jaxfilter.core import xla
-from tests.helpers import ROOT, close, noisy_walks, unknown_level, walk
+from tests.helpers import ROOT, close, dense_model, noisy_walks, unknown_level, walk
 
 pytestmark = pytest.mark.quick_compilation
 YS = noisy_walks(8, 30)
@@ -33,6 +33,14 @@ def test_a_sharded_batch_is_never_gathered():
     compiled = jax.jit(run).lower(walk(), sharded()).compile()
     assert not re.search("all-gather|all-to-all", compiled.as_text())
     jax.tree.map(close, compiled(walk(), sharded()), jax.jit(run)(walk(), YS))
+
+
+def test_a_loss_on_the_means_of_a_large_sharded_batch_stays_on_its_devices():
+    """On one device, so many series would share their covariances."""
+    model, ys = dense_model(np.random.default_rng(0), 3, 1), noisy_walks(300, 4)
+    slope = jax.jit(jax.grad(lambda model, ys: jf.filter(model, ys).mean.sum()))
+    text = slope.lower(model, jax.device_put(ys, sharded("Explicit").sharding)).compile().as_text()
+    assert "all-reduce" in text and not re.search("all-gather|all-to-all", text)
 
 
 def test_inside_shard_map_and_on_an_explicit_mesh():

@@ -27,8 +27,8 @@ Result = TypeVar("Result")
 # JAX 0.12.2 compiles a kernel of several fusions quite differently from earlier versions.
 _RECENT = jax.__version_info__ >= (0, 12, 2)
 _LARGEST_SMALL_SIDE = 16
-# On a GPU, a warp's spilled registers then outgrow its multiprocessor's cache.
-_LARGEST_IN_A_CPU_KERNEL, _LARGEST_IN_A_THREAD = 32, 12
+# Beyond the second, a warp's spilled registers outgrow a GPU's nearest cache.
+_LARGEST_IN_A_CPU_KERNEL, _LARGEST_IN_A_THREAD = 32, 8
 _MOST_SUMMED_TERMS = 4095
 _LANES = 4
 _WIDE_LANES = 32

@@ -177,7 +177,6 @@ class Sweep:
         if count_series(system) == 1:
             return self.run(system, names, dense=True)
         diverged = jnp.isnan(values["log_likelihood"])
-
         stand_in, replace = jnp.argmin(diverged), partial(_where, diverged)
         system = jax.tree.map(lambda x: replace(x[stand_in], x) if len(x) > 1 else x, system)
         outputs = self.run(system, names, dense=True)

@@ -5,7 +5,7 @@ They are linear in the changes, so JAX transposes this into one backward pass fo
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -72,7 +72,7 @@ def run_tangents(system: System, direction: Direction, plan: Plan, names: Names)
         ((last, _), _), recorded, outputs = there(first, (system.rows, direction.rows))
         return outputs | (back(after_the_last(last), recorded)[1] if smooths else {})
 
-    def out(start: tuple, inputs: tuple, _: None) -> tuple:
+    def out(start: tuple, inputs: tuple, _: Any) -> tuple:
         following, _, outputs = there(start, inputs)
         return following, (start, outputs)
 

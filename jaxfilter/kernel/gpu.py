@@ -63,7 +63,7 @@ class Kernel:
 
 def _rolled(array: jax.Array, count: int) -> jax.Array:
     """With so many of its first axes at the end."""
-    return jnp.transpose(array, np.roll(range(array.ndim), -count))
+    return jnp.transpose(array, np.roll(range(array.ndim), -count).tolist())
 
 
 def compile_kernel(jaxpr: ClosedJaxpr, buffers: list[Buffer], levels: int) -> Kernel:

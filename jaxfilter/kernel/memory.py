@@ -126,7 +126,7 @@ class Memory:
         if (pitch := self.pitches.get(buffer)) is not None:
             before = builder.mul(LONG(0) if step is None else step, LONG(buffer.width))
             row = builder.add(before, LONG(entries.start))
-            return [offset(builder, *starts, builder.mul(row, pitch))]
+            return [offset(builder, starts[0], builder.mul(row, pitch))]
         if step is None or not isinstance(step.type, ir.VectorType):
             same = LONG(entries.start * buffer.dtype.itemsize) if step is None else distance(step)
             return [offset(builder, start, same) for start in starts]

@@ -142,7 +142,7 @@ class Code:
             )
 
         def matrix(place: Place, _: list) -> list:
-            return at.tiles(*shape[-2:], lambda xs: write([(*place, *x) for x in xs]))
+            return at.tiles(shape[-2], shape[-1], lambda xs: write([(*place, *x) for x in xs]))
 
         if 0 in one_step(shape):
             return at

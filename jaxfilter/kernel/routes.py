@@ -120,12 +120,12 @@ def _compiled_in(
 
 
 def _there_and_back(arrays: Sequence) -> list:
-    """It has what a filter has: a tape of several types, a branch, and a shared argument."""
-    factors, limit = arrays
+    """It has what a filter has: a tape of several types, a branch, and a repeated argument."""
+    factors, limit, same_limit = arrays
 
     def there(total: Any, factor: Any) -> tuple:
         total = lax.cond(total[0] > limit, lambda: total - factor, lambda: total * factor)
-        return total, (total, total > limit)
+        return total, (total, total > same_limit)
 
     def back(total: Any, row: tuple) -> tuple:
         return (total + row[0] * row[1],) * 2
@@ -141,7 +141,7 @@ def _fault_of(platform: str) -> str | None:
     except RuntimeError:
         return None  # the code is for another machine
     rows, number = Type((STEPS, 3), np.dtype("float32")), Type((), np.dtype("float32"))
-    task = Task("trial", (rows, number), (rows,), _there_and_back, ())
+    task = Task("trial", (rows, number, number), (rows,), _there_and_back, ())
     factors, limit = np.arange(37 * 2 * 3, dtype=rows.dtype).reshape(37, 2, 3) % 11, np.float32(20)
     first = np.where(factors[:, 0, :1] > limit, 0, factors[:, 0] ** 2)
     last = np.where(first[:, :1] > limit, first - factors[:, 1], first * factors[:, 1])
@@ -150,10 +150,10 @@ def _fault_of(platform: str) -> str | None:
 
     @unchecked
     def run() -> bool:
-        kernel: Any = _compiled(task, ((True,), (False,)), 1, platform)
+        kernel: Any = _compiled(task, ((True,), (False,), (False,)), 1, platform)
         if isinstance(kernel, str):
             raise UnsupportedError(kernel)
-        call = jax.jit(lambda *x: kernel([jax.typeof(x[0])], x, 2, (len(factors),))[0])
+        call = jax.jit(lambda x, y: kernel([jax.typeof(x)], (x, y, y), 2, (len(factors),))[0])
         return np.array_equal(call(*jax.device_put((factors, limit), device)), expected)
 
     # Another thread is outside whatever JAX is tracing in this one.

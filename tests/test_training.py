@@ -83,7 +83,9 @@ def test_padding_that_overflows_leaves_the_gradient_alone(motion, at, expected, 
         return jf.filter(with_motion(motion(a)), ys).mean[2, 0]
 
     ys = np.array([1, 2, 3] + [NAN] * 500)
-    close(jax.grad(lambda a: jf.log_likelihood(with_motion(motion(a)), ys))(at), expected, 1e-5)
+    slopes = jax.grad(lambda a, ys: jf.log_likelihood(with_motion(motion(a)), ys), (0, 1))(at, ys)
+    close(slopes[0], expected, 1e-5)
+    close(slopes[1][3:], np.zeros(500))
     slope = jax.jit(jax.grad(last_mean))
     close(slope(at, ys), slope(at, ys[:3]), 1e-5)
 
@@ -135,6 +137,8 @@ def test_each_series_has_its_own_rows():
     close((slopes * VARIANCES).sum(), (moved - totals.sum()) / 1e-7, 1e-5)
     with pytest.raises(ValueError, match=r"batch_axes=1 has shape \(3, 6\), but .* \(2,\)"):
         jf.filter(with_variances(VARIANCES), YS[:2])
+    with pytest.raises(ValueError, match="one series, but a PerStep has batch_axes"):
+        jf.update(with_variances(VARIANCES), jf.Gaussian(0, 1), 1.0, step=0)
 
 
 def test_separate_fits_take_their_own_rows_and_inputs():

@@ -42,7 +42,7 @@ from jaxfilter.kalman.halves import coarseness, finish
 from jaxfilter.kalman.methods import Method, Rule, read_rule
 from jaxfilter.kalman.system import Curve, Stage, Start
 from jaxfilter.kernel import modes
-from jaxfilter.models.parameters import PerStep, is_per_step, without_marks
+from jaxfilter.models.parameters import PerStep, check_one_series, is_per_step, without_marks
 from jaxfilter.models.priors import Gaussian, Prior
 from jaxfilter.models.state_space import StateSpaceModel, angles_of, sensor_names
 
@@ -219,16 +219,13 @@ def _fields(model: StateSpaceModel, name: str, inputs: Inputs, step: Any) -> Fie
     """One part of the model at one step."""
 
     def at_step(node: Any) -> Any:
-        if isinstance(node, PerStep) and node.batch_axes:
-            raise ValueError(
-                "A step is for one series, but a PerStep has batch_axes. Use jax.vmap."
-            )
         if isinstance(node, PerStep) and step is None:
             raise ValueError(f"The {name} has a PerStep array, so the call needs step=.")
         return jnp.asarray(node.value)[step] if isinstance(node, PerStep) else node
 
     if inputs is not None:
         check_takes_inputs(model)
+    check_one_series(getattr(model, name), "A step is for one series")
     part = jax.tree.map(at_step, getattr(model, name), is_leaf=is_per_step)
     return Fields(
         name,

@@ -30,7 +30,7 @@ def has_curvature(system: System, plan: Plan, names: Collection[str]) -> bool:
     rows = system.rows
     # A change in a matrix may turn a diffuse direction.
     turns = system.start.is_diffuse and (rows.functions or F in names or H in names)
-    if turns or rows.fades or rows.seen is not None:
+    if turns or rows.fades or rows.seen is not None or plan.segments > 1:
         return False
     moves = needs_belief(plan.method, rows.transition, observes=False)
     return not (moves or needs_belief(plan.method, rows.observation, observes=True))

@@ -146,14 +146,14 @@ def _before_observation(
         on_y,
         product(jnp.outer(on_y, sources) - product(recorrelate, times_cov), basis.T),
         in_covariance(on_y, in_noise + sandwich(overall, later.excess)),
-        (~jnp.isnan(row.y)).any(),
+        row.observed.any(),
     )
     kept = identity(len(mean), mean.dtype) - product(matrix.T, overall)
     earlier = _Adjoint(costate, sources, information, sandwich(kept, later.excess))
     if isinstance(part, Curve):
         beyond = pulled.mean - product(matrix.T, on_y)
         earlier = _feed_back(earlier, beyond, pulled.cov, basis * record.around.variances)
-    return earlier, pulled.arrays | {Y: pulled.arrays.get(Y, 0) - on_y}
+    return earlier, pulled.arrays | {Y: pulled.arrays.get(Y, 0) - jnp.where(row.observed, on_y, 0)}
 
 
 def _linearise_again(

@@ -167,12 +167,17 @@ def predict(
 
 def is_firm(sensor: Stage | Curve, observed: Mask, found: Update) -> Flag | None:
     """Whether an update with no unknowns is the one that it would be with them, if it is asked."""
-    if not isinstance(sensor, Stage) or (sizes := sensor.sizes) is None:
+    if not isinstance(sensor, Stage) or sensor.sizes is None:
         return None
     directions = lax.stop_gradient(diffuse_directions(found.predicted))
-    seen = jnp.where(observed[:, None], sensor.matrix, 0)
-    firm = partial(augmented.is_firm_update, directions, seen, sizes, found.gain)
+    firm = partial(augmented.is_firm_update, directions, *_loadings(sensor, observed), found.gain)
     return xla.shortcut(directions.any(), firm, lambda: jnp.array(True))
+
+
+def _loadings(sensor: Stage, observed: Mask) -> tuple[Matrix, Matrix]:
+    """The observed rows of its matrix, and the sizes that they are judged against."""
+    sizes = abs(sensor.matrix) if sensor.sizes is None else sensor.sizes
+    return jnp.where(observed[:, None], sensor.matrix, 0), sizes
 
 
 def solved(state: State) -> tuple[State, Scalar | None]:
@@ -197,8 +202,7 @@ def _with_unknowns(
     unknowns, observed = state.unknowns, ~jnp.isnan(y) & (usual.means.rejected == 0)
     assert unknowns is not None
     directions = unknowns.directions + diffuse_directions(state.factor)
-    seen = jnp.where(observed[:, None], sensor.matrix, 0)
-    sizes = abs(sensor.matrix) if sensor.sizes is None else sensor.sizes
+    seen, sizes = _loadings(sensor, observed)
     is_usual = ~unknowns.are_pending
     is_usual &= augmented.is_firm_update(directions, seen, sizes, usual.covariances.gain)
     after, nothing = usual.state, jax.tree.map(jnp.zeros_like, unknowns)

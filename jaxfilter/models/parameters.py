@@ -76,5 +76,10 @@ def varies_in_time(tree: PyTree) -> bool:
     return any(map(is_per_step, jax.tree.leaves(tree, is_leaf=is_per_step)))
 
 
+def check_one_series(tree: PyTree, reason: str) -> None:
+    if any(is_per_step(x) and x.batch_axes for x in jax.tree.leaves(tree, is_leaf=is_per_step)):
+        raise ValueError(f"{reason}, but a PerStep has batch_axes. Use jax.vmap.")
+
+
 def without_marks(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.value if is_marked(x) else x, tree, is_leaf=is_marked)

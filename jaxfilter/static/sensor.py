@@ -32,7 +32,7 @@ from jaxfilter.kalman.system import Curve, Stage
 from jaxfilter.models.labelled import labels_in
 from jaxfilter.models.linear import Linear
 from jaxfilter.models.nonlinear import Nonlinear, OfState
-from jaxfilter.models.parameters import is_per_step
+from jaxfilter.models.parameters import check_one_series
 from jaxfilter.models.priors import Gaussian
 from jaxfilter.static.whitening import Whitener, whitener
 
@@ -94,8 +94,7 @@ def check_observation(observation: Any, inputs: Any) -> None:
         raise TypeError(
             f"observation must be Linear or Nonlinear, but is {type(observation).__name__}."
         )
-    if any(getattr(x, "batch_axes", 0) for x in jax.tree.leaves(observation, is_leaf=is_per_step)):
-        raise ValueError("An estimate is of one unknown, but a PerStep has batch_axes. Use vmap.")
+    check_one_series(observation, "An estimate is of one unknown")
     if inputs is not None and not takes_inputs(observation):
         raise ValueError("inputs are given, but the observation takes none.")
 

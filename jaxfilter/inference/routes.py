@@ -135,8 +135,7 @@ def _run_usual(system: System, names: Names, route: Route) -> Outputs:
 
         return last_steps(run_in_parallel(system, names, run_blocks), plan)
     shared, separately = (partial(run, system, plan, names) for run in (run_shared, run_separately))
-    is_hessian = route.dense and any(map(is_gradient, names)) and suits_a_kernel(system)
-    if is_hessian or not (shares_covariances(system) and repays_sharing(system)):
+    if not (shares_covariances(system) and repays_sharing(system)):
         return separately()
     if len(system.rows.y) == 1:
         return shared()

@@ -43,9 +43,9 @@ class Kernel:
         _, *results = self.launch(
             blocks,
             [jax.ShapeDtypeStruct(tape, np.uint8), *types],
-            [numbers, *map(_rolled, arrays, self.levels)],
+            [numbers, *map(_rotated, arrays, self.levels)],
         )
-        return [_rolled(x, -levels) for x in results]
+        return [_rotated(x, -levels) for x in results]
 
     def launch(self, blocks: int, outputs: list, arrays: list) -> list:
         text = {"name": "kernel", "kernel_type": "ptx", "kernel_data": self.code}
@@ -61,7 +61,7 @@ class Kernel:
         return list(call(*arrays))
 
 
-def _rolled(array: jax.Array, count: int) -> jax.Array:
+def _rotated(array: jax.Array, count: int) -> jax.Array:
     """With so many of its first axes at the end."""
     return jnp.transpose(array, np.roll(range(array.ndim), -count).tolist())
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxfilter.kernel.graph import BOOL, INDEX, Node, UnsupportedError, clip, where
+from jaxfilter.kernel.graph import BOOL, INDEX, Node, clip, where
 from jaxfilter.kernel.jaxprs import called, checked, count_operations, rule_for, scan_arguments
 from jaxfilter.kernel.program import Buffer
 from jaxfilter.kernel.rolled.rules import CHEAP, RULES
@@ -52,7 +52,7 @@ def can_hold(jaxpr: Jaxpr) -> bool:
     code = Code("cpu", 1)
     try:
         evaluate(code, jaxpr, [held(code.allocate(checked(x.aval))) for x in jaxpr.invars])
-    except UnsupportedError:
+    except Exception:  # as when its code is generated, any failure leaves it to XLA
         return False
     return True
 

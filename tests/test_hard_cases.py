@@ -73,6 +73,7 @@ def test_reference_cases_without_kernels(dtype):
 
 
 @needs_cases
+@pytest.mark.quick_compilation
 def test_reference_cases_in_a_gpu_s_kernels(float32):
     with emulated_gpu():
         check_reference_cases(None, "float32")

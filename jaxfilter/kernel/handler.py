@@ -82,7 +82,10 @@ def define_stand_in(module: ir.Module, generate: int) -> None:
 
 
 def define(module: ir.Module, name: str, result: ir.Type, *arguments: ir.Type) -> ir.IRBuilder:
-    return ir.IRBuilder(declare(module, name, result, *arguments).append_basic_block())
+    function = declare(module, name, result, *arguments)
+    # Each table for unwinding would slow every C++ exception in the process.
+    function.attributes.add("nounwind")
+    return ir.IRBuilder(function.append_basic_block())
 
 
 def item(builder: ir.IRBuilder, array: ir.Value, index: int, kind: ir.Type) -> ir.Value:
